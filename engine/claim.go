@@ -1,0 +1,144 @@
+package engine
+
+import "time"
+
+// Claim is what one request asks of one policy. Make one with [Policy.Claim].
+type Claim struct {
+	Policy *Policy
+	Key    string
+	Cost   int64
+
+	// Limit and Burst are the figures for this request. Change them with
+	// [Claim.SetQuota].
+	Limit, Burst int64
+
+	// Reserve marks Cost as an estimate that a [Hold] will settle. Such a
+	// claim needs a unit to be left even at no cost, and its refusal starts no
+	// ban.
+	Reserve bool
+
+	// DryRun makes a claim that is decided and charged as usual, but whose
+	// refusal does not stop the other claims of its request.
+	DryRun bool
+}
+
+// SetQuota gives the claim its own limit and burst, as a customer's plan does.
+// Units that the key has spent stay spent. A figure of 0 refuses the claim, and
+// one that is too large is lowered to the largest allowed. An algorithm that
+// has no burst ignores it.
+func (c *Claim) SetQuota(limit, burst int64) {
+	c.Limit = min(max(limit, 0), MaxUnits)
+	c.Burst = c.Limit
+	if c.Policy.traits.Bursts {
+		c.Burst = min(max(burst, 0), largestBurst(c.Limit, c.Policy.window))
+	}
+}
+
+// need returns the units that must be free for the claim to pass.
+func (c *Claim) need() int64 {
+	if c.Reserve {
+		return max(c.Cost, 1)
+	}
+	return c.Cost
+}
+
+func (c *Claim) neverFits() bool {
+	return c.Burst == 0 || c.need() > c.Burst
+}
+
+func (c *Claim) moment(now int64) Moment {
+	return Moment{Now: now, Limit: c.Limit, Window: c.Policy.window}
+}
+
+// Decision is the answer to one claim.
+type Decision struct {
+	// Answered is false if the store failed. The other fields are then zero.
+	Answered bool
+
+	// Allowed is true if this claim fits. It is charged only if the other
+	// claims of its request fit too.
+	Allowed bool
+
+	// Never is true if no wait would make the claim fit.
+	Never bool
+
+	// Local is true if the answer came from [Limiter.Local].
+	Local bool
+
+	// Limit is the capacity: the burst, where there is one.
+	Limit int64
+
+	// Used is the units in use, which settling can take past Limit.
+	Used int64
+
+	// Remaining is the units left, and 0 during a ban.
+	Remaining int64
+
+	// ResetAfter is the time until the key is as new.
+	ResetAfter time.Duration
+
+	// RetryAfter is the exact wait after which this same claim fits. It is 0
+	// if Allowed or Never.
+	RetryAfter time.Duration
+
+	// BannedFor is the time that the key's ban still has to run.
+	BannedFor time.Duration
+
+	// Stamp is the receipt for an [Adjustment], and 0 if nothing was charged.
+	Stamp int64
+}
+
+// Reading is what a driver finds for one claim, in Go or in Lua.
+type Reading struct {
+	Used      int64 // with the claim's cost, if that was charged
+	Wait      int64 // until the counter has room for the claim
+	Reset     int64 // until no units are in use
+	BannedFor int64
+	Stamp     int64
+}
+
+// Interpret writes the decision that a reading amounts to.
+func (c *Claim) Interpret(r Reading, d *Decision) {
+	if c.Policy.traits.Leases {
+		// Slots come back when work ends, which nobody can foresee.
+		const guess = int64(time.Second / time.Microsecond)
+		r.Wait, r.Reset = min(r.Wait, 1)*guess, min(r.Reset, 1)*guess
+	}
+	never := c.neverFits()
+	*d = Decision{
+		Answered:   true,
+		Allowed:    !never && r.Wait == 0 && r.BannedFor == 0,
+		Never:      never,
+		Limit:      c.Burst,
+		Used:       r.Used,
+		ResetAfter: duration(max(r.Reset, r.BannedFor)),
+		BannedFor:  duration(r.BannedFor),
+		Stamp:      r.Stamp,
+	}
+	if r.BannedFor == 0 {
+		d.Remaining = max(0, c.Burst-r.Used)
+	}
+	if !never {
+		d.RetryAfter = duration(max(r.Wait, r.BannedFor))
+	}
+}
+
+func duration(microseconds int64) time.Duration {
+	return time.Duration(min(microseconds, horizon)) * time.Microsecond
+}
+
+// Adjustment changes a charge after the fact. It serves to settle a
+// reservation, to renew or release a slot, and to give a charge back.
+type Adjustment struct {
+	Claim Claim
+	Stamp int64 // of the charge
+
+	// Refund is given back first, as far as the charge still counts.
+	Refund int64
+
+	// Charge is then taken at the present moment, even past the limit.
+	Charge int64
+
+	// Settled is the final cost of a reservation. It counts towards a ban.
+	Settled int64
+}

@@ -1,0 +1,157 @@
+package engine
+
+// This file is the driver of stores that decide in Go. Its twin is
+// stores/redis/driver.lua. A store locks the records, reads its clock, calls
+// Decide, Apply or Inspect, and saves the cells that changed.
+
+// maxUsed bounds an overdraft, so that sums of units stay exact in Lua.
+const maxUsed = 4 * MaxUnits
+
+// Cell is one stored value. The zero Cell is a new one.
+type Cell struct {
+	State
+
+	// Since is when the cell was last as new. A charge from before then has
+	// lapsed, and a refund of it would free somebody else's units.
+	Since int64
+
+	// The driver sets these, and a store need not keep them.
+	Changed bool  // the cell must be saved
+	Expires int64 // the instant from which a changed cell can be dropped
+	Used    int64 // the units in use
+}
+
+// Record is all that is stored for one policy and key.
+type Record struct {
+	Counter Cell
+
+	// Ban holds the end of the key's ban. Only a policy with a ban uses it.
+	Ban Cell
+
+	// Tally counts settled units alone, under the same algorithm as Counter.
+	// Only Apply uses it, and only for a policy with a ban.
+	Tally Cell
+}
+
+func (cell *Cell) advance(algorithm Algorithm, m Moment) {
+	cell.Used, cell.Changed = algorithm.Advance(&cell.State, m)
+	if cell.Used == 0 {
+		cell.Since = m.Now
+	}
+}
+
+func (cell *Cell) take(algorithm Algorithm, m Moment, units int64) (stamp int64) {
+	cell.Used += units
+	cell.Changed = true
+	return algorithm.Take(&cell.State, m, units)
+}
+
+// overdraw takes units without asking whether they fit.
+func (cell *Cell) overdraw(algorithm Algorithm, m Moment, units int64) (stamp int64) {
+	if units = min(units, maxUsed-cell.Used); units <= 0 {
+		return 0
+	}
+	return cell.take(algorithm, m, units)
+}
+
+// expire sets Expires, and returns the time until then.
+func (cell *Cell) expire(algorithm Algorithm, m Moment) int64 {
+	reset := algorithm.Wait(&cell.State, m, 0)
+	cell.Expires = m.Now + reset
+	return reset
+}
+
+func (r *Record) bannedFor(p *Policy, now int64) int64 {
+	if p.ban == 0 {
+		return 0
+	}
+	return max(0, r.Ban.A-now)
+}
+
+// startBan leaves a running ban as it is.
+func (r *Record) startBan(p *Policy, now int64) {
+	if p.ban > 0 && r.Ban.A <= now {
+		r.Ban = Cell{State: State{A: now + p.ban}, Changed: true, Expires: now + p.ban}
+	}
+}
+
+func (r *Record) hasRoom(c *Claim) bool {
+	need := c.need()
+	return need == 0 || need <= c.Burst-r.Counter.Used
+}
+
+func (r *Record) fits(c *Claim, now int64) bool {
+	return c.Burst > 0 && r.hasRoom(c) && r.bannedFor(c.Policy, now) == 0
+}
+
+// conclude charges an advanced record if asked to, and writes the decision.
+func (r *Record) conclude(c *Claim, now int64, charge bool, d *Decision) {
+	var reading Reading
+	if c.Burst > 0 {
+		algorithm, m, counter := c.Policy.config.Algorithm, c.moment(now), &r.Counter
+		if charge && c.Cost > 0 {
+			reading.Stamp = counter.take(algorithm, m, c.Cost)
+		} else if !r.hasRoom(c) && !c.neverFits() {
+			reading.Wait = algorithm.Wait(&counter.State, m, c.Burst-c.need())
+		}
+		reading.Used, reading.Reset = counter.Used, counter.expire(algorithm, m)
+		reading.BannedFor = r.bannedFor(c.Policy, now)
+	}
+	c.Interpret(reading, d)
+}
+
+// Decide is [Store.Take] on the claims' records.
+func Decide(claims []Claim, records []Record, now int64, decisions []Decision) {
+	admit := true
+	for i := range claims {
+		c, r := &claims[i], &records[i]
+		if c.Burst > 0 {
+			r.Counter.advance(c.Policy.config.Algorithm, c.moment(now))
+		}
+		fits := r.fits(c, now)
+		decisions[i].Allowed = fits
+		if !fits {
+			admit = admit && c.DryRun
+			if c.Burst > 0 && !c.Reserve {
+				r.startBan(c.Policy, now)
+			}
+		}
+	}
+	for i := range claims {
+		records[i].conclude(&claims[i], now, admit && decisions[i].Allowed, &decisions[i])
+	}
+}
+
+// Inspect is [Store.Inspect] on a copy of the claim's record.
+func Inspect(c Claim, r Record, now int64) (d Decision) {
+	if c.Burst > 0 {
+		r.Counter.advance(c.Policy.config.Algorithm, c.moment(now))
+	}
+	r.conclude(&c, now, false, &d)
+	return d
+}
+
+// Apply is [Store.Adjust] on the claim's record.
+func Apply(a *Adjustment, r *Record, now int64) (stamp int64) {
+	p := a.Claim.Policy
+	algorithm, m := p.config.Algorithm, a.Claim.moment(now)
+
+	r.Counter.advance(algorithm, m)
+	if a.Refund > 0 && r.Counter.Used > 0 && a.Stamp >= r.Counter.Since {
+		algorithm.Refund(&r.Counter.State, m, a.Stamp, a.Refund)
+		r.Counter.advance(algorithm, m)
+		r.Counter.Changed = true
+	}
+	stamp = r.Counter.overdraw(algorithm, m, a.Charge)
+	r.Counter.expire(algorithm, m)
+
+	if a.Settled > 0 && p.ban > 0 {
+		r.Tally.advance(algorithm, m)
+		r.Tally.overdraw(algorithm, m, a.Settled)
+		r.Tally.expire(algorithm, m)
+		if r.Tally.Used >= a.Claim.Burst {
+			r.startBan(p, now)
+		}
+	}
+	return stamp
+}

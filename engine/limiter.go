@@ -1,0 +1,179 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+)
+
+// FailurePolicy says what becomes of a request that the store did not answer.
+type FailurePolicy uint8
+
+const (
+	// FailOpen lets the request through. If the cause is [ErrOverloaded] it
+	// acts as FailLocal, so that load cannot switch limiting off.
+	FailOpen FailurePolicy = iota
+
+	// FailClosed stops the request.
+	FailClosed
+
+	// FailLocal decides the request in [Limiter.Local].
+	FailLocal
+)
+
+// Outcome is the verdict on a request as a whole.
+type Outcome uint8
+
+const (
+	// Failed stops a request that has no verdict: under [FailClosed], after
+	// its context ended, or because a claim is invalid.
+	Failed Outcome = iota
+
+	// Refused stops a request that is over a limit. It costs nothing.
+	Refused
+
+	// Admitted lets a request through. It has been charged.
+	Admitted
+
+	// Unchecked lets through, under [FailOpen], a request that has no verdict.
+	Unchecked
+)
+
+// Limiter decides requests in a store. It is safe for concurrent use.
+type Limiter struct {
+	Store     Store
+	OnFailure FailurePolicy
+
+	// Local stands in for Store as OnFailure says. If it is nil, requests that
+	// would go to it are Unchecked.
+	Local Store
+}
+
+// single is the arguments of Take for one claim. They escape through the Store
+// interface, so Allow pools them.
+type single struct {
+	claims    [1]Claim
+	decisions [1]Decision
+}
+
+var singles = sync.Pool{New: func() any { return new(single) }}
+
+// Allow is [Limiter.Take] for one claim. The decision's Allowed says whether
+// to serve the request, also when there is an error.
+func (l *Limiter) Allow(ctx context.Context, claim Claim) (Decision, error) {
+	s := singles.Get().(*single)
+	s.claims[0] = claim
+	outcome, err := l.Take(ctx, s.claims[:], s.decisions[:])
+	decision := s.decisions[0]
+	singles.Put(s)
+	decision.Allowed = outcome == Admitted || outcome == Unchecked
+	return decision, err
+}
+
+// Take charges all the claims of one request or none, and sets decisions[i]
+// for claims[i]. The outcome always says what to do with the request. An error
+// beside it tells why the store gave no answer.
+func (l *Limiter) Take(ctx context.Context, claims []Claim, decisions []Decision) (Outcome, error) {
+	if err := checkClaims(claims, decisions); err != nil {
+		clear(decisions)
+		return Failed, err
+	}
+	err := l.Store.Take(ctx, claims, decisions)
+	switch {
+	case Refuses(claims, decisions):
+		return Refused, err
+	case err == nil:
+		return Admitted, nil
+	}
+	outcome := l.failOver(ctx, claims, decisions, err)
+	if outcome == Failed || outcome == Refused {
+		l.giveBack(context.WithoutCancel(ctx), claims, decisions)
+	}
+	return outcome, err
+}
+
+func checkClaims(claims []Claim, decisions []Decision) error {
+	if len(claims) > MaxClaims || len(decisions) != len(claims) {
+		return fmt.Errorf("got %d claims and %d decisions: want as many of each, and at most %d",
+			len(claims), len(decisions), MaxClaims)
+	}
+	for i := range claims {
+		c := &claims[i]
+		switch {
+		case c.Policy == nil:
+			return errors.New("a claim has no policy: make it with Policy.Claim")
+		case c.Cost < 0:
+			return fmt.Errorf("policy %s: cost %d is negative", c.Policy.config.Name, c.Cost)
+		case uint64(c.Limit) > MaxUnits || uint64(c.Burst) > MaxUnits || c.Limit == 0 && c.Burst > 0:
+			return fmt.Errorf("policy %s: limit or burst is out of bounds: set them with Claim.SetQuota", c.Policy.config.Name)
+		}
+		for j := range i {
+			if claims[j].Policy.fingerprint == c.Policy.fingerprint && claims[j].Key == c.Key {
+				return fmt.Errorf("policy %s: one key is claimed twice", c.Policy.config.Name)
+			}
+		}
+	}
+	return nil
+}
+
+// failOver applies the failure policy to the claims that have no answer.
+func (l *Limiter) failOver(ctx context.Context, claims []Claim, decisions []Decision, cause error) Outcome {
+	if ctx.Err() != nil {
+		return Failed
+	}
+	if l.Local != nil && (l.OnFailure == FailLocal || l.OnFailure == FailOpen && errors.Is(cause, ErrOverloaded)) {
+		l.takeLocally(ctx, claims, decisions)
+		if Refuses(claims, decisions) {
+			return Refused
+		}
+	}
+	for i := range claims {
+		if decisions[i].Answered || claims[i].DryRun {
+			continue
+		}
+		if l.OnFailure == FailClosed {
+			return Failed
+		}
+		return Unchecked
+	}
+	return Admitted
+}
+
+func (l *Limiter) takeLocally(ctx context.Context, claims []Claim, decisions []Decision) {
+	var open []Claim
+	for i := range claims {
+		if !decisions[i].Answered {
+			open = append(open, claims[i])
+		}
+	}
+	answers := make([]Decision, len(open))
+	_ = l.Local.Take(ctx, open, answers) // what fails here too stays unanswered
+	for i := range decisions {
+		if !decisions[i].Answered {
+			decisions[i], answers = answers[0], answers[1:]
+			decisions[i].Local = decisions[i].Answered
+		}
+	}
+}
+
+// giveBack undoes what a partly failed Take charged. It does not wait: the
+// request may have used up its time already.
+func (l *Limiter) giveBack(ctx context.Context, claims []Claim, decisions []Decision) {
+	for i := range claims {
+		if adjustment, charged := Undo(claims[i], &decisions[i]); charged {
+			go l.Store.Adjust(ctx, adjustment) //nolint:errcheck // a charge that stays only makes the limit stricter
+		}
+	}
+}
+
+// Undo takes a claim's charge out of its decision, and returns the adjustment
+// that takes it out of the store. It returns false if nothing was charged.
+func Undo(c Claim, d *Decision) (Adjustment, bool) {
+	if d.Stamp == 0 {
+		return Adjustment{}, false
+	}
+	adjustment := Adjustment{Claim: c, Stamp: d.Stamp, Refund: c.Cost}
+	d.Used, d.Remaining, d.Stamp = d.Used-c.Cost, d.Remaining+c.Cost, 0
+	return adjustment, true
+}

@@ -1,0 +1,142 @@
+package engine
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/binary"
+	"fmt"
+	"time"
+)
+
+// Bounds of a policy.
+const (
+	MaxUnits  = 1_000_000_000_000 // for a limit or a burst
+	MinWindow = time.Millisecond
+	MaxWindow = 366 * 24 * time.Hour // also for a ban
+)
+
+// leaseWindow is the window of an algorithm that leases. Units that nobody
+// renews last between one and two of them.
+const leaseWindow = 14 * time.Second
+
+// PolicyConfig describes a [Policy].
+type PolicyConfig struct {
+	// Policies with the same Name, Algorithm and Window share counters.
+	Name string
+
+	// Algorithm defaults to [FixedWindow].
+	Algorithm Algorithm
+
+	// Limit is the units in each window, from 1 to MaxUnits.
+	Limit int64
+
+	// Window is from MinWindow to MaxWindow, and zero for [Concurrency].
+	Window time.Duration
+
+	// Burst is the capacity of [TokenBucket] and [GCRA]. It defaults to Limit.
+	Burst int64
+
+	// Ban, if set, shuts a key out for this long once it is refused or, for
+	// claims that reserve, once settled units alone have used the limit up.
+	Ban time.Duration
+}
+
+// PolicyError reports a field of a [PolicyConfig] that is out of bounds.
+type PolicyError struct {
+	Field   string // in lower case
+	Problem string
+}
+
+func (e *PolicyError) Error() string { return e.Field + " " + e.Problem }
+
+// Policy is a validated limit. It is immutable.
+type Policy struct {
+	config      PolicyConfig
+	traits      Traits
+	window, ban int64
+	id          string
+	fingerprint [2]uint64
+}
+
+// NewPolicy validates a config. Its errors are of type [*PolicyError].
+func NewPolicy(config PolicyConfig) (*Policy, error) {
+	if config.Algorithm == nil {
+		config.Algorithm = FixedWindow{}
+	}
+	traits := config.Algorithm.Traits()
+	if err := config.validate(traits); err != nil {
+		return nil, err
+	}
+	config.Burst = cmp.Or(config.Burst, config.Limit)
+	window := cmp.Or(config.Window, leaseWindow).Microseconds()
+	id := fmt.Sprintf("%s:%s:%s", config.Name, traits.Name, time.Duration(window)*time.Microsecond)
+	sum := sha256.Sum256([]byte(id))
+	return &Policy{
+		config:      config,
+		traits:      traits,
+		window:      window,
+		ban:         config.Ban.Microseconds(),
+		id:          id,
+		fingerprint: [2]uint64{binary.LittleEndian.Uint64(sum[:]), binary.LittleEndian.Uint64(sum[8:])},
+	}, nil
+}
+
+func (c PolicyConfig) validate(traits Traits) error {
+	const units, duration = "must be from 1 to 1000000000000, not %d", "must be from 1ms to 366d, not %s"
+	switch {
+	case c.Name == "":
+		return &PolicyError{"name", "is missing"}
+	case c.Limit < 1 || c.Limit > MaxUnits:
+		return &PolicyError{"limit", fmt.Sprintf(units, c.Limit)}
+	case c.Burst != 0 && !traits.Bursts:
+		return &PolicyError{"burst", "does not apply to " + traits.Name + ": remove it, or use token_bucket or gcra"}
+	case c.Burst < 0 || c.Burst > MaxUnits:
+		return &PolicyError{"burst", fmt.Sprintf(units, c.Burst)}
+	case traits.Leases && c.Window != 0:
+		return &PolicyError{"window", "does not apply to " + traits.Name + ": remove it"}
+	case traits.Leases && c.Ban != 0:
+		return &PolicyError{"ban", "does not apply to " + traits.Name + ": remove it"}
+	case traits.Leases:
+		return nil
+	case c.Window < MinWindow || c.Window > MaxWindow:
+		return &PolicyError{"window", fmt.Sprintf(duration, c.Window)}
+	case c.Ban != 0 && (c.Ban < MinWindow || c.Ban > MaxWindow):
+		return &PolicyError{"ban", fmt.Sprintf(duration, c.Ban)}
+	case c.Burst > largestBurst(c.Limit, c.Window.Microseconds()):
+		return &PolicyError{"burst", "would take over 100 years to refill: lower it, or raise the limit"}
+	}
+	return nil
+}
+
+// largestBurst returns the units that refill within the horizon.
+func largestBurst(limit, window int64) int64 {
+	units, _ := mulDiv(horizon, limit, 0, window)
+	return min(units, MaxUnits)
+}
+
+// Config returns what the policy was made from, with its defaults filled in.
+func (p *Policy) Config() PolicyConfig { return p.config }
+
+// Traits returns the traits of the policy's algorithm.
+func (p *Policy) Traits() Traits { return p.traits }
+
+// Leases is [Traits.Leases], without a copy of the other traits.
+func (p *Policy) Leases() bool { return p.traits.Leases }
+
+// ID names the policy's counters, as in "api:gcra:1m0s". It leaves out the
+// limit and the burst, so that counters outlive a change of either.
+func (p *Policy) ID() string { return p.id }
+
+// Fingerprint is a digest of [Policy.ID].
+func (p *Policy) Fingerprint() [2]uint64 { return p.fingerprint }
+
+// Window returns the window that the algorithm runs under, in microseconds.
+func (p *Policy) Window() int64 { return p.window }
+
+// Ban returns the length of a ban in microseconds, or 0.
+func (p *Policy) Ban() int64 { return p.ban }
+
+// Claim asks for cost units for a key, under the policy's own limit.
+func (p *Policy) Claim(key string, cost int64) Claim {
+	return Claim{Policy: p, Key: key, Cost: cost, Limit: p.config.Limit, Burst: p.config.Burst}
+}

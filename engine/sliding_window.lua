@@ -1,0 +1,105 @@
+-- Twin of sliding_window.go. s[1] is the index of the oldest entry that still
+-- counts and s[2] the units from there on.
+
+local function span(index)
+  local size = 1
+  while index % (size * 2) == 0 do
+    size = size * 2
+  end
+  return size
+end
+
+local function first_after(s, low, instant)
+  local high, last, step = low, log_last(s), 1
+  while high <= last and log_at(s, high) <= instant do
+    low, high, step = high + 1, min(high + step, last + 1), step * 2
+  end
+  while low < high do
+    local middle = floor((low + high) / 2)
+    if log_at(s, middle) <= instant then
+      low = middle + 1
+    else
+      high = middle
+    end
+  end
+  return low
+end
+
+local function units_at(s, index)
+  local _, units = log_at(s, index)
+  return units
+end
+
+local function units_from(s, index)
+  local units, last = 0, log_last(s)
+  while index <= last do
+    units, index = units + units_at(s, index), index + span(index)
+  end
+  return units
+end
+
+local function add_units(s, index, units)
+  while index >= s[1] do
+    local time, held = log_at(s, index)
+    log_set(s, index, time, held + units)
+    index = index - span(index)
+  end
+  s[2] = s[2] + units
+end
+
+local function advance(s, _, window)
+  local oldest = first_after(s, max(s[1], 1), now - window)
+  if oldest ~= s[1] then
+    s[1], s[2] = oldest, units_from(s, oldest)
+  end
+  return s[2], false
+end
+
+local function take(s, _, _, units)
+  local last = log_last(s)
+  if last < s[1] or log_at(s, last) < now then
+    log_append(s, now, 0)
+    log_drop(s, s[1])
+    last = last + 1
+  end
+  add_units(s, last, units)
+  return (log_at(s, last))
+end
+
+local function refund(s, _, _, stamp, units)
+  local index = first_after(s, s[1], stamp) - 1
+  if index >= s[1] and log_at(s, index) == stamp then
+    local held = units_from(s, index) - units_from(s, index + 1)
+    add_units(s, index, -min(units, held))
+  end
+end
+
+local function wait(s, _, window, level)
+  local excess, index, last = s[2] - level, s[1], log_last(s)
+  if excess <= 0 then
+    return 0
+  end
+  local newest, units = log_at(s, last)
+  if units > level then
+    return newest + window - now
+  end
+  units = units_at(s, index)
+  while units < excess and index + span(index) <= last do
+    excess, index = excess - units, index + span(index)
+    units = units_at(s, index)
+  end
+  local half = span(index) / 2
+  while half >= 1 do
+    if index + half <= last then
+      local later = units_at(s, index + half)
+      units = units - later
+      if units < excess then
+        excess, index, units = excess - units, index + half, later
+      end
+    end
+    half = half / 2
+  end
+  return log_at(s, index) + window - now
+end
+
+return advance, take, refund, wait

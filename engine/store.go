@@ -1,0 +1,48 @@
+package engine
+
+import (
+	"context"
+	"errors"
+)
+
+// MaxClaims is the most claims that one request may make.
+const MaxClaims = 64
+
+// Errors by which a store tells the [Limiter] why it gave no answer.
+var (
+	// ErrUnavailable means that the store is known to be down, and was not asked.
+	ErrUnavailable = errors.New("the store is unavailable")
+
+	// ErrOverloaded means that the store is up, but this process has more
+	// requests for it than it can answer in time.
+	ErrOverloaded = errors.New("the store is overloaded")
+)
+
+// Store keeps counters and owns the clock. Its methods are safe for concurrent
+// use, and trust their claims: a [Limiter] checks them first. The package
+// stores/storetest holds a store to this contract.
+type Store interface {
+	// Take decides the claims of one request, and charges all or none. It sets
+	// decisions[i] for claims[i], and returns an error if it leaves any
+	// unanswered. The answered ones are then charged unless one of them refuses.
+	Take(ctx context.Context, claims []Claim, decisions []Decision) error
+
+	// Adjust applies an adjustment at most once, and returns the stamp of its Charge.
+	Adjust(ctx context.Context, adjustment Adjustment) (stamp int64, err error)
+
+	// Inspect returns the decision for a claim, and changes nothing.
+	Inspect(ctx context.Context, claim Claim) (Decision, error)
+
+	// Reset makes a key new, and lifts its ban.
+	Reset(ctx context.Context, policy *Policy, key string) error
+}
+
+// Refuses reports whether any claim that is not a dry run was refused.
+func Refuses(claims []Claim, decisions []Decision) bool {
+	for i := range claims {
+		if decisions[i].Answered && !decisions[i].Allowed && !claims[i].DryRun {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,208 @@
+// Package memory keeps counters in this process, within a bound.
+//
+// It is exact for one process, and shares nothing with others. Deciding a known
+// key allocates nothing, and state of fixed size holds no pointers, so the
+// garbage collector does not walk it.
+package memory
+
+import (
+	"cmp"
+	"context"
+	"hash/maphash"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+)
+
+// Bounds on the number of keys.
+const (
+	DefaultMaxKeys = 1_000_000
+	MostKeys       = 1_000_000_000
+)
+
+const shardCount = 256 // a shard's number is a uint8
+
+// Options configure a [Store].
+type Options struct {
+	// MaxKeys bounds the store, and defaults to DefaultMaxKeys. A ban counts as
+	// a key, and a log as one more for each 64 bytes.
+	//
+	// Past the bound the store drops expired keys, then those that have used
+	// the smallest share of their limit, then those that it has refused, and
+	// bans and slots last.
+	MaxKeys int
+
+	// Clock replaces the system's clock, for tests.
+	Clock func() time.Time
+}
+
+// Store is an [engine.Store] in memory.
+type Store struct {
+	shards [shardCount]shard
+	seeds  [2]maphash.Seed
+	clock  *clock
+	stop   context.CancelFunc
+
+	maxKeys atomic.Int64
+
+	_         cacheLinePad // what follows changes with each new key
+	census    census
+	evictions atomic.Uint64
+	evictHand atomic.Uint32
+	sweepHand atomic.Int64
+}
+
+type cacheLinePad [64]byte
+
+// New returns an empty store. Close it to stop its sweeper.
+func New(options Options) *Store {
+	ctx, stop := context.WithCancel(context.Background())
+	s := &Store{
+		seeds: [2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()},
+		clock: newClock(options.Clock),
+		stop:  stop,
+	}
+	for i := range s.shards {
+		s.shards[i].census = &s.census
+	}
+	s.SetMaxKeys(options.MaxKeys)
+	go s.maintain(ctx)
+	return s
+}
+
+// Close stops the sweeper.
+func (s *Store) Close() error {
+	s.stop()
+	return nil
+}
+
+// SetMaxKeys changes [Options.MaxKeys]. The store shrinks to a lower bound in
+// the background.
+func (s *Store) SetMaxKeys(maxKeys int) {
+	s.maxKeys.Store(int64(min(cmp.Or(max(maxKeys, 0), DefaultMaxKeys), MostKeys)))
+}
+
+// Keys returns the size of the store, counted as [Options.MaxKeys] counts it.
+func (s *Store) Keys() int64 { return s.census.weight.Load() }
+
+// Evictions returns how many keys were dropped before they expired.
+func (s *Store) Evictions() uint64 { return s.evictions.Load() }
+
+// place is where one claim's record lives.
+type place struct {
+	id      cellID
+	shard   uint8
+	counter *entry // nil for a new key; valid while the shard is locked and unchanged
+}
+
+// locate digests a key. The seeds are secret, so nobody can choose keys that collide.
+func (s *Store) locate(p *engine.Policy, key string) place {
+	fingerprint := p.Fingerprint()
+	first := maphash.String(s.seeds[0], key) ^ fingerprint[0]
+	second := maphash.String(s.seeds[1], key) ^ fingerprint[1]
+	return place{id: cellID{hash: first, check: uint16(second)}, shard: uint8(second >> 16)}
+}
+
+// scratch is the working memory of one call.
+type scratch struct {
+	records [engine.MaxClaims]engine.Record
+	places  [engine.MaxClaims]place
+	shards  [engine.MaxClaims]uint8
+}
+
+var scratches = sync.Pool{New: func() any { return new(scratch) }}
+
+// Take implements [engine.Store]. It never fails.
+func (s *Store) Take(_ context.Context, claims []engine.Claim, decisions []engine.Decision) error {
+	work := scratches.Get().(*scratch)
+	records, places, shards := work.records[:len(claims)], work.places[:len(claims)], work.shards[:len(claims)]
+	for i := range claims {
+		places[i] = s.locate(claims[i].Policy, claims[i].Key)
+		shards[i] = places[i].shard
+	}
+	if len(shards) > 1 {
+		slices.Sort(shards) // one locking order for all
+		shards = slices.Compact(shards)
+	}
+	for _, number := range shards {
+		s.shards[number].Lock()
+	}
+
+	now := s.clock.now()
+	for i := range claims {
+		s.shards[places[i].shard].loadRecord(&places[i], claims[i].Policy, &records[i])
+	}
+	engine.Decide(claims, records, now, decisions)
+	grew := false
+	for i := range claims {
+		if len(shards) < len(claims) {
+			// Saving one record can move another's entry in the same shard.
+			places[i].counter = s.shards[places[i].shard].find(places[i].id)
+		}
+		grew = s.shards[places[i].shard].saveRecord(&places[i], &claims[i], &records[i], now, !decisions[i].Allowed) || grew
+	}
+
+	for _, number := range shards {
+		s.shards[number].Unlock()
+	}
+	if grew {
+		s.shrink(now, places)
+	}
+	scratches.Put(work)
+	return nil
+}
+
+// Adjust implements [engine.Store]. It never fails.
+func (s *Store) Adjust(_ context.Context, adjustment engine.Adjustment) (int64, error) {
+	work := scratches.Get().(*scratch)
+	defer scratches.Put(work)
+	claim, record := &adjustment.Claim, &work.records[0]
+	at := s.locate(claim.Policy, claim.Key)
+	shard, tally := &s.shards[at.shard], at.id.tally()
+
+	shard.Lock()
+	now := s.clock.now()
+	shard.loadRecord(&at, claim.Policy, record)
+	if adjustment.Settled > 0 {
+		shard.load(shard.find(tally), &record.Tally)
+	}
+	stamp := engine.Apply(&adjustment, record, now)
+	grew := shard.saveRecord(&at, claim, record, now, false)
+	if adjustment.Settled > 0 {
+		grew = shard.save(tally, shard.find(tally), &record.Tally, rankOf(claim, record.Tally.Used), now) || grew
+	}
+	shard.Unlock()
+
+	if grew {
+		s.shrink(now, []place{at})
+	}
+	return stamp, nil
+}
+
+// Inspect implements [engine.Store]. It never fails.
+func (s *Store) Inspect(_ context.Context, claim engine.Claim) (engine.Decision, error) {
+	at := s.locate(claim.Policy, claim.Key)
+	shard := &s.shards[at.shard]
+	shard.Lock()
+	defer shard.Unlock()
+	var record engine.Record
+	shard.loadRecord(&at, claim.Policy, &record)
+	return engine.Inspect(claim, record, s.clock.now()), nil
+}
+
+// Reset implements [engine.Store]. It never fails.
+func (s *Store) Reset(_ context.Context, policy *engine.Policy, key string) error {
+	at := s.locate(policy, key)
+	shard := &s.shards[at.shard]
+	shard.Lock()
+	defer shard.Unlock()
+	for _, id := range []cellID{at.id, at.id.ban(), at.id.tally()} {
+		shard.remove(id)
+	}
+	return nil
+}
+
+var _ engine.Store = (*Store)(nil)

@@ -1,0 +1,147 @@
+package memory
+
+// cellID is a digest of a policy and a key. With the shard's number it has 88 bits.
+type cellID struct {
+	hash  uint64
+	check uint16
+}
+
+func (id cellID) ban() cellID   { return cellID{id.hash ^ 0x9e3779b97f4a7c15, id.check} }
+func (id cellID) tally() cellID { return cellID{id.hash ^ 0xc2b2ae3d27d4eb4f, id.check} }
+
+// entry is a stored cell, in 56 bytes.
+type entry struct {
+	hash    uint64
+	check   uint16
+	rank    rank
+	hasLog  bool
+	expires uint32 // Unix seconds, rounded up
+
+	a, b, c, d, since int64
+}
+
+func (e *entry) id() cellID { return cellID{e.hash, e.check} }
+
+// chunkSize makes a chunk exactly one of the allocator's size classes.
+const chunkSize = 32
+
+// table is a hash table made for size: a Go map of entries would take half as
+// much memory again, and never give it back. Entries lie packed in chunks, and
+// an open-addressed index finds them.
+type table struct {
+	// A slot is 0, or the top 8 bits of an entry's hash and its position plus 1.
+	index  []uint32
+	chunks []*[chunkSize]entry
+	count  int
+}
+
+const positionMask = 1<<24 - 1
+
+func tag(hash uint64) uint32 { return uint32(hash>>32) &^ positionMask }
+
+func (t *table) at(position int) *entry {
+	return &t.chunks[uint(position)/chunkSize][uint(position)%chunkSize]
+}
+
+func (t *table) entryOf(slot int) *entry {
+	return t.at(int(t.index[slot]&positionMask) - 1)
+}
+
+func (t *table) home(hash uint64) int {
+	return int(uint64(uint32(hash)) * uint64(len(t.index)) >> 32)
+}
+
+func (t *table) next(slot int) int {
+	if slot++; slot < len(t.index) {
+		return slot
+	}
+	return 0
+}
+
+// search returns the entry with an id and its slot, or nil.
+func (t *table) search(id cellID) (*entry, int) {
+	if t.count == 0 {
+		return nil, 0
+	}
+	for slot := t.home(id.hash); t.index[slot] != 0; slot = t.next(slot) {
+		if t.index[slot]&^positionMask == tag(id.hash) {
+			if e := t.entryOf(slot); e.id() == id {
+				return e, slot
+			}
+		}
+	}
+	return nil, 0
+}
+
+func (t *table) find(id cellID) *entry {
+	e, _ := t.search(id)
+	return e
+}
+
+// insert adds a blank entry for an id that is not in the table.
+func (t *table) insert(id cellID) *entry {
+	if (t.count+1)*4 > len(t.index)*3 {
+		t.reindex()
+	}
+	if t.count == len(t.chunks)*chunkSize {
+		t.chunks = append(t.chunks, new([chunkSize]entry))
+	}
+	e := t.at(t.count)
+	*e = entry{hash: id.hash, check: id.check}
+	t.link(t.count)
+	t.count++
+	return e
+}
+
+func (t *table) link(position int) {
+	hash := t.at(position).hash
+	slot := t.home(hash)
+	for t.index[slot] != 0 {
+		slot = t.next(slot)
+	}
+	t.index[slot] = tag(hash) | uint32(position+1)
+}
+
+// reindex sizes the index to be three fifths full.
+func (t *table) reindex() {
+	t.index = make([]uint32, t.count*5/3+16)
+	for position := range t.count {
+		t.link(position)
+	}
+}
+
+// delete removes the entry in a slot, and moves the last entry into its position.
+func (t *table) delete(slot int) {
+	position := int(t.index[slot]&positionMask) - 1
+	t.unlink(slot)
+	if last := t.at(t.count - 1); position != t.count-1 {
+		_, lastSlot := t.search(last.id())
+		t.index[lastSlot] = tag(last.hash) | uint32(position+1)
+		*t.at(position) = *last
+	}
+	t.count--
+
+	if spare := len(t.chunks) - 1; t.count < (spare-1)*chunkSize {
+		t.chunks[spare] = nil
+		t.chunks = t.chunks[:spare]
+	}
+	if t.count*8+64 < len(t.index) {
+		t.reindex()
+	}
+}
+
+// unlink empties a slot, and moves later ones back so that no search stops short.
+func (t *table) unlink(hole int) {
+	distance := func(from, to int) int {
+		if to < from {
+			return to + len(t.index) - from
+		}
+		return to - from
+	}
+	for slot := t.next(hole); t.index[slot] != 0; slot = t.next(slot) {
+		if distance(t.home(t.entryOf(slot).hash), slot) >= distance(hole, slot) {
+			t.index[hole], hole = t.index[slot], slot
+		}
+	}
+	t.index[hole] = 0
+}

@@ -1,0 +1,39 @@
+package redis
+
+import "time"
+
+// EventKind is what an [Event] tells of.
+type EventKind uint8
+
+const (
+	// Down starts an outage: a server does not answer, or refuses writes.
+	Down EventKind = iota
+
+	// Up ends an outage.
+	Up
+
+	// Overloaded means that requests got [engine.ErrOverloaded]. It comes at
+	// most once a minute.
+	Overloaded
+
+	// CallFailed means that a call failed although its server is well. It comes
+	// at most once a minute.
+	CallFailed
+
+	eventKinds
+)
+
+// Event is something that an operator should hear of. It holds no secret.
+type Event struct {
+	Kind   EventKind
+	Server string
+	Err    error // nil for Up
+}
+
+// notice reports an event, unless one of its kind went out within a minute.
+func (s *Store) notice(event Event) {
+	now, quiet := int64(time.Since(processStart)), &s.quietUntil[event.Kind]
+	if until := quiet.Load(); now >= until && quiet.CompareAndSwap(until, now+int64(time.Minute)) {
+		s.options.OnEvent(event)
+	}
+}

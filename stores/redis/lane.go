@@ -1,0 +1,130 @@
+package redis
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	goredis "github.com/redis/go-redis/v9"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+)
+
+const (
+	// A batch holds Redis up for a millisecond or two at most, and its keys
+	// stay well below the 8,000 values that Lua can unpack.
+	maxBatchClaims = 512
+
+	maxQueue = 16384
+
+	// With two batches in flight, Redis works on one while Go handles the other.
+	minFlights = 2
+)
+
+var (
+	errTimeout   = errors.New("no answer within the timeout")
+	errQueueFull = fmt.Errorf("%w: %d requests are waiting", engine.ErrOverloaded, maxQueue)
+	errBacklog   = fmt.Errorf("%w: requests wait longer than the timeout", engine.ErrOverloaded)
+)
+
+// lane batches the requests for one server, and knows its health. Requests that
+// arrive while calls are in flight go out together; none waits for a timer.
+type lane struct {
+	store  *Store
+	client *goredis.Client
+	name   string
+	home   digest // a key that the server held when the lane was made
+	stop   context.CancelFunc
+	health
+
+	mu      sync.Mutex
+	queue   []*request
+	flights int // batches in flight
+	aboard  int // requests in them
+}
+
+// do runs a request, and returns by its deadline.
+func (l *lane) do(r *request) error {
+	if err := l.downError(); err != nil {
+		return err
+	}
+	l.mu.Lock()
+	// Adjustments skip the bound. Admitted requests bound them, and a lost one is a lost count.
+	if len(l.queue) >= maxQueue && r.op != opAdjust {
+		l.mu.Unlock()
+		l.store.notice(Event{Kind: Overloaded, Server: l.name, Err: errQueueFull})
+		return errQueueFull
+	}
+	l.queue = append(l.queue, r)
+	batch := l.board()
+	l.mu.Unlock()
+
+	if len(batch) == 1 && batch[0] == r {
+		// A lone request is sent by its own goroutine, which saves two switches.
+		l.send(batch)
+		batch = l.land(1)
+	}
+	if batch != nil {
+		go l.fly(batch)
+	}
+	if !r.wait() {
+		return l.explain(r, errTimeout)
+	}
+	if r.err != nil {
+		return l.explain(r, r.err)
+	}
+	return nil
+}
+
+// board takes the next batch from the queue, or returns nil if it is better to
+// wait. A further batch goes once it is as large as those in flight: so a few
+// callers never wait for each other's round trips, and many share a few calls.
+func (l *lane) board() []*request {
+	waiting := len(l.queue)
+	if waiting == 0 || l.flights >= l.store.options.PoolSize ||
+		l.flights >= minFlights && waiting*l.flights < l.aboard {
+		return nil
+	}
+	size := 0
+	for claims := 0; size < waiting && claims < maxBatchClaims; size++ {
+		claims += len(l.queue[size].claims)
+	}
+	batch := append([]*request(nil), l.queue[:size]...)
+	left := copy(l.queue, l.queue[size:])
+	clear(l.queue[left:])
+	l.queue = l.queue[:left]
+	l.flights++
+	l.aboard += size
+	return batch
+}
+
+// land ends the flight of a batch, and returns the next one, if any.
+func (l *lane) land(size int) []*request {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.flights--
+	l.aboard -= size
+	return l.board()
+}
+
+func (l *lane) fly(batch []*request) {
+	for batch != nil {
+		l.send(batch)
+		batch = l.land(len(batch))
+	}
+}
+
+// explain tells a timeout that comes of load from one that comes of the server.
+func (l *lane) explain(r *request, err error) error {
+	if !errors.Is(err, errTimeout) {
+		return err
+	}
+	timeout := l.store.options.Timeout
+	if l.answeredSince(r.deadline.Add(-timeout/2)) || starved(timeout) {
+		l.store.notice(Event{Kind: Overloaded, Server: l.name, Err: errBacklog})
+		return errBacklog
+	}
+	l.suspect(err)
+	return err
+}
