@@ -74,12 +74,6 @@ func (o Options) dialTimeout() time.Duration {
 	return max(o.Timeout, 750*time.Millisecond)
 }
 
-// Validate returns the error that [New] would return.
-func (o Options) Validate() error {
-	_, err := o.withDefaults().parse()
-	return err
-}
-
 // parse checks the options, and returns what each address says.
 func (o Options) parse() ([]*goredis.Options, error) {
 	several := o.Cluster || o.Sentinel != ""

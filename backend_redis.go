@@ -1,0 +1,201 @@
+package ratelimit
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+	goredis "github.com/redis/go-redis/v9"
+	"go.uber.org/zap"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/placeholder"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/syntax"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/stores/redis"
+)
+
+func init() {
+	caddy.RegisterModule(RedisBackend{})
+	goredis.SetLogger(redisDebugLog{})
+}
+
+// redisDebugLog takes what go-redis would write to stderr, for each failed dial.
+type redisDebugLog struct{}
+
+func (redisDebugLog) Printf(_ context.Context, format string, args ...any) {
+	caddy.Log().Named("go-redis").Sugar().Debugf(format, args...)
+}
+
+// RedisBackend keeps counters in Redis or Valkey, exactly, for all nodes that
+// share it. Its strings take `{env.*}` and `{file.*}`.
+type RedisBackend struct {
+	// `redis://`, `rediss://`, `unix://` or `host:port`. Several are seeds of a
+	// Cluster, or Sentinels. Required.
+	URL Strings `json:"url,omitempty"`
+
+	// The servers form a Redis Cluster.
+	Cluster bool `json:"cluster,omitempty"`
+
+	// The name of the primary that the Sentinels in `url` watch.
+	Sentinel string `json:"sentinel,omitempty"`
+
+	// The database. Default: the URL's, or 0.
+	DB int `json:"db,omitempty"`
+
+	// The login for the data servers. Default: the URL's, except with Sentinel.
+	Username string `json:"username,omitempty"`
+	Password string `json:"password,omitempty"`
+
+	// The login for the Sentinels. Default: the URL's.
+	SentinelUsername string `json:"sentinel_username,omitempty"`
+	SentinelPassword string `json:"sentinel_password,omitempty"`
+
+	// Turns TLS on, as `rediss://` does, and sets it up.
+	TLS *RedisTLS `json:"tls,omitempty"`
+
+	// Starts the name of every key. Default: `ratelimit`.
+	KeyPrefix string `json:"key_prefix,omitempty"`
+
+	// The longest that a request waits for a decision. Default: 250ms.
+	Timeout Duration `json:"timeout,omitempty"`
+
+	// The most calls in flight to each server. Default: 16.
+	PoolSize int `json:"pool_size,omitempty"`
+
+	options  redis.Options
+	settings [sha256.Size]byte // a digest of all that the options were made from
+}
+
+// RedisTLS sets up TLS to Redis. Its files are PEM, and are read at each load.
+type RedisTLS struct {
+	// The authorities to trust. Default: the system's.
+	CAFile string `json:"ca_file,omitempty"`
+
+	// The client certificate and its key, for mutual TLS.
+	CertFile string `json:"cert_file,omitempty"`
+	KeyFile  string `json:"key_file,omitempty"`
+
+	// The name to expect in certificates. Default: each server's host.
+	ServerName string `json:"server_name,omitempty"`
+}
+
+// CaddyModule returns the Caddy module information.
+func (RedisBackend) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: StoreNamespace + ".redis", New: func() caddy.Module { return new(RedisBackend) }}
+}
+
+// UnmarshalCaddyfile reads a block with the fields' JSON names.
+func (r *RedisBackend) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
+	d.Next()
+	_, err := syntax.Block(d, syntax.Options{
+		"url":               syntax.Strings(&r.URL),
+		"cluster":           syntax.Flag(&r.Cluster),
+		"sentinel":          syntax.String(&r.Sentinel),
+		"db":                syntax.Int(&r.DB, 0),
+		"username":          syntax.String(&r.Username),
+		"password":          syntax.String(&r.Password),
+		"sentinel_username": syntax.String(&r.SentinelUsername),
+		"sentinel_password": syntax.String(&r.SentinelPassword),
+		"key_prefix":        syntax.String(&r.KeyPrefix),
+		"timeout":           syntax.Value(&r.Timeout, parseDuration),
+		"pool_size":         syntax.Int(&r.PoolSize, 1),
+		"tls": func(_ string, d *caddyfile.Dispenser) error {
+			r.TLS = new(RedisTLS)
+			_, err := syntax.Block(d, syntax.Options{
+				"ca_file":     syntax.String(&r.TLS.CAFile),
+				"cert_file":   syntax.String(&r.TLS.CertFile),
+				"key_file":    syntax.String(&r.TLS.KeyFile),
+				"server_name": syntax.String(&r.TLS.ServerName),
+			})
+			return err
+		},
+	}, "url")
+	return err
+}
+
+// Provision reads the secrets and the files.
+func (r *RedisBackend) Provision(caddy.Context) error {
+	var settings placeholder.Settings
+	r.options = redis.Options{
+		Cluster: r.Cluster, DB: r.DB, Timeout: time.Duration(r.Timeout), PoolSize: r.PoolSize,
+		Sentinel:         settings.Text("sentinel", r.Sentinel),
+		Username:         settings.Text("username", r.Username),
+		Password:         settings.Text("password", r.Password),
+		SentinelUsername: settings.Text("sentinel_username", r.SentinelUsername),
+		SentinelPassword: settings.Text("sentinel_password", r.SentinelPassword),
+		KeyPrefix:        settings.Text("key_prefix", r.KeyPrefix),
+	}
+	for _, url := range r.URL {
+		r.options.Addresses = append(r.options.Addresses, strings.TrimSpace(settings.Text("url", url)))
+	}
+	var err error
+	if r.TLS != nil {
+		r.options.TLS, err = r.TLS.config(&settings)
+	}
+	r.settings = settings.Digest()
+	return cmp.Or(settings.Err(), err)
+}
+
+func (t *RedisTLS) config(settings *placeholder.Settings) (*tls.Config, error) {
+	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: settings.Text("server_name", t.ServerName)}
+	authorities, cert, key := settings.File("ca_file", t.CAFile), settings.File("cert_file", t.CertFile), settings.File("key_file", t.KeyFile)
+	if t.CAFile != "" {
+		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(authorities) {
+			return nil, errors.New("ca_file holds no certificate: it must be PEM, starting with -----BEGIN CERTIFICATE-----")
+		}
+	}
+	if t.CertFile != "" || t.KeyFile != "" {
+		pair, err := tls.X509KeyPair(cert, key)
+		if err != nil {
+			return nil, fmt.Errorf("cert_file and key_file must both be given, and be a pair: %w", err)
+		}
+		config.Certificates = []tls.Certificate{pair}
+	}
+	return config, nil
+}
+
+// OpenStore implements [StoreModule].
+func (r *RedisBackend) OpenStore(logger func() *zap.Logger) (engine.Store, error) {
+	options := r.options
+	options.OnEvent = func(event redis.Event) {
+		log := logger().With(zap.String("server", event.Server), zap.Error(event.Err))
+		switch event.Kind {
+		case redis.Down:
+			log.Error("backend is down; on_failure applies until it is back")
+		case redis.Up:
+			log.Info("backend is back up")
+		case redis.Overloaded:
+			log.Warn("backend cannot keep up; the excess is limited in local memory, or gets a 503 under on_failure closed")
+		default:
+			log.Warn("a call failed although the backend is up; on_failure applied to its requests")
+		}
+	}
+	return redis.New(options)
+}
+
+func (r *RedisBackend) identity() string {
+	return fmt.Sprint(r.settings, r.Cluster, r.DB, r.Timeout, r.PoolSize)
+}
+
+func (*RedisBackend) runs(algorithm engine.Algorithm) error {
+	if traits := algorithm.Traits(); traits.Lua == "" {
+		return syntax.Mistakef("algorithm", "%s has no Lua twin, and runs in memory only: add backend memory, or choose another", traits.Name)
+	}
+	return nil
+}
+
+var (
+	_ StoreModule           = (*RedisBackend)(nil)
+	_ identified            = (*RedisBackend)(nil)
+	_ selective             = (*RedisBackend)(nil)
+	_ caddy.Provisioner     = (*RedisBackend)(nil)
+	_ caddyfile.Unmarshaler = (*RedisBackend)(nil)
+)

@@ -1,0 +1,217 @@
+package ratelimit
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig"
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/syntax"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/keyresolvers"
+)
+
+var repeatableRuleOptions = []string{"cost", "key", "match"}
+
+// writtenRule is a rule, and where its options stand in the Caddyfile.
+type writtenRule struct {
+	Rule
+	lines syntax.Lines
+}
+
+func (r *writtenRule) options(h httpcaddyfile.Helper) syntax.Options {
+	return syntax.Options{
+		"algorithm":      syntax.String(&r.Algorithm),
+		"limit":          readQuota(&r.Limit),
+		"window":         syntax.Value(&r.Window, parseDuration),
+		"burst":          readQuota(&r.Burst),
+		"cost":           func(option string, d *caddyfile.Dispenser) error { return r.readCost(option, h.WithDispenser(d)) },
+		"key":            r.readKey,
+		"on_missing_key": syntax.String(&r.OnMissingKey),
+		"match":          r.readMatch,
+		"response_cost":  r.readResponseCost,
+		"ban":            syntax.Value(&r.Ban, parseDuration),
+		"dry_run":        syntax.Flag(&r.DryRun),
+	}
+}
+
+// readShortForm reads "<limit> <window>", and then bars both from the block's options.
+func (r *writtenRule) readShortForm(d *caddyfile.Dispenser, options syntax.Options) (err error) {
+	args := d.RemainingArgs()
+	if len(args) == 0 {
+		return nil
+	}
+	if len(args) != 2 || strings.Contains(args[0], "{") {
+		return errors.New("write ratelimit_engine [<matcher>] <limit> <window>, as in ratelimit_engine 100 1m, with any other option in a block")
+	}
+	if r.Limit, err = parseQuota("limit", args[0], ""); err != nil {
+		return err
+	}
+	options["limit"] = func(option string, _ *caddyfile.Dispenser) error {
+		return syntax.Mistakef(option, "is given twice: keep this one or the one after ratelimit_engine")
+	}
+	options["window"] = options["limit"]
+	r.Window, err = parseDuration("window", args[1])
+	return err
+}
+
+func readQuota(target **Quota) syntax.Parser {
+	return func(option string, d *caddyfile.Dispenser) error {
+		first, err := syntax.Argument(option, d)
+		if err != nil {
+			return err
+		}
+		var fallback string
+		if d.Args(&fallback) && !strings.Contains(first, "{") {
+			return syntax.Mistakef(option, "takes one number: write the window on its own line, as in window 1m")
+		}
+		*target, err = parseQuota(option, first, fallback)
+		return err
+	}
+}
+
+func (r *writtenRule) readCost(option string, h httpcaddyfile.Helper) error {
+	cost := Cost{Amount: new(Amount)}
+	if h.CountRemainingArgs() > 1 {
+		matcherSet, isMatcher, err := h.MatcherToken()
+		if err != nil {
+			return err
+		}
+		if !isMatcher {
+			return syntax.Mistakef(option, "%q is not a matcher: write a /path or a @name first, as in cost /export 10", h.Val())
+		}
+		if matcherSet != nil {
+			cost.MatcherSetsRaw = caddyhttp.RawMatcherSets{matcherSet}
+		}
+	}
+	r.Cost = append(r.Cost, cost)
+	return syntax.Value(cost.Amount, parseAmount)(option, h.Dispenser)
+}
+
+func (r *writtenRule) readResponseCost(option string, d *caddyfile.Dispenser) error {
+	r.ResponseCost = &ResponseCost{Amount: new(Amount)}
+	if err := syntax.Value(r.ResponseCost.Amount, parseAmount)(option, d); err != nil {
+		return err
+	}
+	for d.NextArg() {
+		status, err := parseStatus(d.Val())
+		if err != nil {
+			return err
+		}
+		r.ResponseCost.Status = append(r.ResponseCost.Status, status)
+	}
+	return nil
+}
+
+func (r *writtenRule) readMatch(option string, d *caddyfile.Dispenser) error {
+	matcherSet, err := caddyhttp.ParseCaddyfileNestedMatcherSet(d)
+	if err != nil || len(matcherSet) == 0 {
+		return syntax.Mistakef(option, "needs a block of request matchers, as in match { path /api/* }: %v", cmp.Or(err, errors.New("it is empty")))
+	}
+	r.MatcherSetsRaw = append(r.MatcherSetsRaw, matcherSet)
+	return nil
+}
+
+func (r *writtenRule) readKey(option string, d *caddyfile.Dispenser) error {
+	word, err := syntax.Argument(option, d)
+	if err != nil {
+		return err
+	}
+	if strings.ContainsAny(word, "{}") {
+		word = "placeholder"
+		d.Prev() // the text is this resolver's argument
+	}
+	info, err := findGuest[keyresolvers.Resolver](keyresolvers.Namespace, option, word)
+	if err != nil {
+		return fmt.Errorf("%w; a bare word would put all clients in one bucket, which is key global, and the client's address is key ip", err)
+	}
+	raw, err := unmarshalGuest(info, "resolver", d.NextSegment())
+	r.KeysRaw = append(r.KeysRaw, raw)
+	return err
+}
+
+// unmarshalGuest lets a module read its tokens, and returns its JSON with its name under a key.
+func unmarshalGuest(info caddy.ModuleInfo, key string, tokens []caddyfile.Token) (json.RawMessage, error) {
+	module, ok := info.New().(caddyfile.Unmarshaler)
+	if !ok {
+		return nil, fmt.Errorf("module %s has no Caddyfile syntax: configure it in JSON", info.ID)
+	}
+	d := caddyfile.NewDispenser(tokens)
+	if err := module.UnmarshalCaddyfile(d); err != nil {
+		return nil, err
+	}
+	if d.Next() {
+		return nil, fmt.Errorf("%s has too many arguments, or a block that it does not take", info.ID.Name())
+	}
+	return caddyconfig.JSONModuleObject(module, key, info.ID.Name(), nil), nil
+}
+
+// inherit fills in the options that a rule block lacks, where its algorithm takes them.
+func (r *writtenRule) inherit(from *writtenRule) {
+	take := func(option string, applies bool) bool {
+		line, written := from.lines[option]
+		if _, overridden := r.lines[option]; overridden || !written || !applies {
+			return false
+		}
+		r.lines[option] = line
+		return true
+	}
+	inheritIf(take("algorithm", true), &r.Algorithm, from.Algorithm)
+	var traits engine.Traits
+	if info, err := findAlgorithm(r.Algorithm); err == nil { // compile reports the error
+		traits = info.New().(engine.Algorithm).Traits()
+	}
+	inheritIf(take("window", !traits.Leases), &r.Window, from.Window)
+	inheritIf(take("burst", traits.Bursts), &r.Burst, from.Burst)
+	inheritIf(take("cost", true), &r.Cost, from.Cost)
+	inheritIf(take("key", true), &r.KeysRaw, from.KeysRaw)
+	inheritIf(take("on_missing_key", true), &r.OnMissingKey, from.OnMissingKey)
+	inheritIf(take("match", true), &r.MatcherSetsRaw, from.MatcherSetsRaw)
+	inheritIf(take("response_cost", !traits.Leases), &r.ResponseCost, from.ResponseCost)
+	inheritIf(take("ban", !traits.Leases), &r.Ban, from.Ban)
+	inheritIf(take("dry_run", true), &r.DryRun, from.DryRun)
+}
+
+func inheritIf[T any](condition bool, option *T, value T) {
+	if condition {
+		*option = value
+	}
+}
+
+// checkInherited fails on a default that no rule block's algorithm takes.
+func (r *writtenRule) checkInherited(blocks []*writtenRule) error {
+	for _, option := range []string{"window", "burst", "response_cost", "ban"} {
+		has := func(block *writtenRule) bool { _, has := block.lines[option]; return has }
+		if len(blocks) > 0 && has(r) && !slices.ContainsFunc(blocks, has) {
+			return syntax.Mistakef(option, "applies to the algorithm of no rule here: remove it")
+		}
+	}
+	return nil
+}
+
+// deriveName names a rule by what it is, so that the name is the same on every
+// node and after unrelated edits. A change to what is digested would reset the
+// counters of every unnamed rule.
+func deriveName(h httpcaddyfile.Helper, matcherSet caddy.ModuleMap, rule Rule) string {
+	rule.Limit, rule.Burst = nil, nil
+	rule.Algorithm, rule.OnMissingKey = syntax.Fold(rule.Algorithm), syntax.Fold(rule.OnMissingKey)
+	// Named routes are read with a State of their own, and so are counted apart.
+	sum := sha256.Sum256(fmt.Appendf(nil, "%s %s %t", h.JSON(matcherSet), h.JSON(rule), h.IsNamedRoute()))
+	name := fmt.Sprintf("rule_%x", sum[:5])
+
+	twins, _ := h.State[moduleName+"."+name].(int)
+	h.State[moduleName+"."+name] = twins + 1
+	if twins > 0 {
+		return fmt.Sprint(name, "_", twins+1)
+	}
+	return name
+}

@@ -1,0 +1,69 @@
+package ratelimit
+
+import (
+	"net/http"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/hint"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/syntax"
+)
+
+func clientIP(r *http.Request) string {
+	address, _ := caddyhttp.GetVar(r.Context(), caddyhttp.ClientIPVarKey).(string)
+	return address
+}
+
+func parseNetworks(texts []string) (networks []netip.Prefix, err error) {
+	for _, text := range texts {
+		if syntax.Fold(text) == "privateranges" {
+			private, _ := parseNetworks(caddyhttp.PrivateRangesCIDR())
+			networks = append(networks, private...)
+			continue
+		}
+		network, err := caddyhttp.CIDRExpressionToPrefix(text)
+		if err != nil {
+			return nil, syntax.Mistakef("exempt", "%q is not an address or a network: write one such as 10.0.0.0/8, or private_ranges", text)
+		}
+		if network.Addr().Is4In6() && network.Bits() >= 96 {
+			network = netip.PrefixFrom(network.Addr().Unmap(), network.Bits()-96)
+		}
+		networks = append(networks, network)
+	}
+	return networks, nil
+}
+
+func (h *Handler) exempts(r *http.Request) bool {
+	if len(h.exempt) == 0 {
+		return false
+	}
+	address, _ := netip.ParseAddr(clientIP(r)) // no network contains an invalid one
+	address = address.Unmap().WithZone("")
+	return slices.ContainsFunc(h.exempt, func(network netip.Prefix) bool { return network.Contains(address) })
+}
+
+// hintAtProxies gives a hint if a forwarded request shows that the client's
+// address is not what the operator thinks.
+func (h *Handler) hintAtProxies(r *http.Request) {
+	if !h.keyedByPeer || h.server == nil {
+		return
+	}
+	forwarded := r.Header["X-Forwarded-For"] != nil
+	if trusted, _ := caddyhttp.GetVar(r.Context(), caddyhttp.TrustedProxyVarKey).(bool); trusted {
+		isList := func(name string) bool { return strings.EqualFold(name, "X-Forwarded-For") }
+		if forwarded && h.server.TrustedProxiesStrict == 0 && slices.ContainsFunc(h.server.ClientIPHeaders, isList) {
+			hint.Once(h.logger, "a client can choose its own IP, and with it a fresh limit, unless the proxy overwrites X-Forwarded-For",
+				"trusted_proxies", "add trusted_proxies_strict to the global servers block")
+		}
+		return
+	}
+	if forwarded || r.Header["X-Real-Ip"] != nil || r.Header["Forwarded"] != nil {
+		if peer, err := netip.ParseAddr(clientIP(r)); err != nil || peer.IsPrivate() || peer.IsLoopback() {
+			hint.Once(h.logger, "a private peer that is not trusted sends forwarding headers, so all clients behind it share one limit",
+				"trusted_proxies", "list the proxy in trusted_proxies, with trusted_proxies_strict, in the global servers block")
+		}
+	}
+}

@@ -1,0 +1,184 @@
+// Package headers tells clients about their limits, in response headers and
+// problem documents.
+package headers
+
+import (
+	"math"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/syntax"
+)
+
+// The fields, spelled as net/http keeps them.
+const (
+	limitField      = "X-Ratelimit-Limit"
+	remainingField  = "X-Ratelimit-Remaining"
+	resetAfterField = "X-Ratelimit-Reset-After"
+	resetField      = "X-Ratelimit-Reset"
+	policyField     = "Ratelimit-Policy"
+	stateField      = "Ratelimit"
+)
+
+var xFields = [...]string{limitField, remainingField, resetAfterField, resetField}
+
+// Sets is a choice of header sets. Its zero value is none.
+type Sets uint8
+
+const (
+	standard Sets = 1 << iota
+	reset
+	draft11
+	draft12
+)
+
+var setsByName = map[string]Sets{"standard": standard, "reset": standard | reset, "draft-11": draft11, "draft-12": draft12}
+
+// Parse reads the names of sets. No names mean the standard set.
+func Parse(names []string) (sets Sets, err error) {
+	if len(names) == 0 {
+		return standard, nil
+	}
+	for _, name := range names {
+		if name, err = syntax.Choose("headers", name, "standard", "reset", "draft-11", "draft-12", "none"); err != nil {
+			return 0, err
+		}
+		if name == "none" && len(names) > 1 {
+			return 0, syntax.Mistakef("headers", "lists none beside other sets: keep one or the other")
+		}
+		sets |= setsByName[name]
+	}
+	if sets&draft11 != 0 && sets&draft12 != 0 {
+		return 0, syntax.Mistakef("headers", "lists draft-11 and draft-12, which write the same field: keep one")
+	}
+	return sets, nil
+}
+
+// Quota is one rule's decision on a request.
+type Quota struct {
+	Name   string
+	Rate   int64         // units in each window
+	Window time.Duration // 0 for a limit on requests in flight
+	*engine.Decision
+}
+
+// Seconds rounds a duration up.
+func Seconds(d time.Duration) int64 {
+	return int64((d + time.Second - 1) / time.Second)
+}
+
+// Tighter reports whether a says more about a request's fate than b: it refuses
+// with a longer wait or, if neither refuses, has fewer units left.
+func Tighter(a, b *engine.Decision) bool {
+	switch {
+	case a.Allowed != b.Allowed:
+		return b.Allowed
+	case a.Allowed:
+		return a.Remaining < b.Remaining
+	case a.Never || b.Never:
+		return !b.Never
+	}
+	return a.RetryAfter > b.RetryAfter
+}
+
+// Write adds the sets to a response, and Retry-After if it is a refusal.
+func (s Sets) Write(h http.Header, quotas []Quota) {
+	if len(quotas) == 0 {
+		return
+	}
+	tightest := quotas[0].Decision
+	for _, q := range quotas[1:] {
+		if Tighter(q.Decision, tightest) {
+			tightest = q.Decision
+		}
+	}
+	longest := int64(math.MaxInt64)
+	if tightest.RetryAfter > 0 {
+		longest = Seconds(tightest.RetryAfter)
+		h["Retry-After"] = []string{strconv.FormatInt(longest, 10)}
+	}
+	if s&standard != 0 && claimXFields(h, tightest.Remaining) {
+		s.writeXFields(h, tightest)
+	}
+	if s&(draft11|draft12) != 0 {
+		s.writeDraft(h, quotas, longest)
+	}
+}
+
+// claimXFields settles between our set and one that an upstream or another
+// handler wrote: the one with fewer units left wins whole. It reports whether ours does.
+func claimXFields(h http.Header, remaining int64) bool {
+	theirs := -1
+	for i, value := range h[remainingField] {
+		if left, err := strconv.ParseUint(strings.TrimSpace(value), 10, 63); err == nil && int64(left) <= remaining {
+			theirs, remaining = i, int64(left)
+		}
+	}
+	if theirs < 0 {
+		delete(h, resetField) // we overwrite the others
+		return true
+	}
+	for _, name := range xFields {
+		if values := h[name]; len(values) > 1 {
+			h[name] = []string{values[min(theirs, len(values)-1)]}
+		}
+	}
+	return false
+}
+
+func (s Sets) writeXFields(h http.Header, d *engine.Decision) {
+	numbers := []int64{d.Limit, d.Remaining, Seconds(d.ResetAfter), 0}[:3]
+	if s&reset != 0 {
+		numbers = append(numbers, time.Now().Add(d.ResetAfter+time.Second-1).Unix())
+	}
+	// One string and one slice serve all the fields.
+	var ends [len(xFields) + 1]int
+	digits := make([]byte, 0, 64)
+	for i, number := range numbers {
+		digits = strconv.AppendInt(digits, number, 10)
+		ends[i+1] = len(digits)
+	}
+	text, values := string(digits), make([]string, len(numbers))
+	for i := range values {
+		values[i] = text[ends[i]:ends[i+1]]
+		h[xFields[i]] = values[i : i+1 : i+1]
+	}
+}
+
+// writeDraft adds an item for each rule that the lists lack. On a refusal no
+// window outlasts Retry-After.
+func (s Sets) writeDraft(h http.Header, quotas []Quota, longest int64) {
+	available, window := ";r=", ";t="
+	if s&draft12 != 0 {
+		available, window = ";a=", ";w="
+	}
+	policies, states := make([]byte, 0, 128), make([]byte, 0, 128)
+	for _, q := range quotas {
+		name := `"` + q.Name + `"` // a rule's name needs no escapes
+		if slices.ContainsFunc(h[stateField], func(list string) bool { return strings.Contains(list, name+";") }) {
+			continue
+		}
+		if len(states) > 0 {
+			policies, states = append(policies, ", "...), append(states, ", "...)
+		}
+		policies = appendParameter(append(policies, name...), ";q=", q.Rate)
+		states = appendParameter(append(states, name...), available, q.Remaining)
+		if q.Window == 0 {
+			policies = append(policies, `;qu="concurrent-requests"`...)
+			continue
+		}
+		policies = appendParameter(policies, ";w=", Seconds(q.Window))
+		states = appendParameter(states, window, min(Seconds(q.ResetAfter), longest))
+	}
+	if len(states) > 0 {
+		h[policyField], h[stateField] = append(h[policyField], string(policies)), append(h[stateField], string(states))
+	}
+}
+
+func appendParameter(item []byte, name string, value int64) []byte {
+	return strconv.AppendInt(append(item, name...), value, 10)
+}

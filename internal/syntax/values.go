@@ -1,0 +1,62 @@
+package syntax
+
+import (
+	"errors"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// Whole parses a whole number that is not negative.
+func Whole(option, text string) (int64, error) {
+	number, err := strconv.ParseUint(text, 10, 63)
+	switch {
+	case err == nil:
+		return int64(number), nil
+	case errors.Is(err, strconv.ErrRange):
+		return 0, Mistakef(option, "%s is too large", text)
+	case option == "limit" && strings.Contains(text, "/"):
+		return 0, Mistakef(option, "%q is not a whole number: write the window apart, as in limit 100 and window 1m", text)
+	}
+	return 0, Mistakef(option, "%q is not a whole number: write digits only, as in 1000", text)
+}
+
+// Duration parses a positive duration in any letter case.
+func Duration(option, text string) (time.Duration, error) {
+	duration, err := caddy.ParseDuration(strings.ToLower(text))
+	_, notBare := strconv.ParseUint(text, 10, 64)
+	switch {
+	case strings.HasSuffix(text, "M"):
+		return 0, Mistakef(option, "%q could be minutes or months: write m for minutes, or d for days", text)
+	case err == nil && duration > 0:
+		return duration, nil
+	case err == nil:
+		return 0, Mistakef(option, "%q is not positive: write a duration such as 1m", text)
+	case notBare == nil:
+		return 0, Mistakef(option, "%s has no unit: write %[1]ss for seconds; ms, m, h and d work too", text)
+	}
+	return 0, Mistakef(option, "%q is not a duration: write a number and ms, s, m, h or d, as in 1m or 7d", text)
+}
+
+// FormatDuration writes a duration in the largest unit that keeps it whole.
+func FormatDuration(d time.Duration) string {
+	for _, unit := range []struct {
+		size time.Duration
+		name string
+	}{{24 * time.Hour, "d"}, {time.Hour, "h"}, {time.Minute, "m"}, {time.Second, "s"}, {time.Millisecond, "ms"}} {
+		if d%unit.size == 0 && d != 0 {
+			return strconv.FormatInt(int64(d/unit.size), 10) + unit.name
+		}
+	}
+	return d.String()
+}
+
+// Decode honours a byte order mark, and leaves text without one as it is.
+func Decode(text string) string {
+	decoded, _, _ := transform.String(unicode.BOMOverride(transform.Nop), text)
+	return decoded
+}

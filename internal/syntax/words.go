@@ -1,0 +1,73 @@
+// Package syntax reads configuration as people type it, and says what to write
+// when it cannot.
+package syntax
+
+import (
+	"fmt"
+	"strings"
+)
+
+var separators = strings.NewReplacer("-", "", "_", "")
+
+// Fold makes words equal that differ only in letter case, - and _.
+func Fold(word string) string {
+	return separators.Replace(strings.ToLower(word))
+}
+
+// Choose returns the word of a fixed set that was meant.
+func Choose(option, word string, choices ...string) (string, error) {
+	for _, choice := range choices {
+		if Fold(choice) == Fold(word) {
+			return choice, nil
+		}
+	}
+	return "", Mistakef(option, "%q is unknown: write %s", word, OneOf(choices))
+}
+
+// OneOf lists words as "a, b or c".
+func OneOf(words []string) string {
+	if last := len(words) - 1; last > 0 {
+		return strings.Join(words[:last], ", ") + " or " + words[last]
+	}
+	return strings.Join(words, "")
+}
+
+// Mistake is an error in one option. It lets the Caddyfile adapter name the line.
+type Mistake struct {
+	Option, Problem string
+}
+
+func (m *Mistake) Error() string { return m.Option + " " + m.Problem }
+
+// Mistakef returns a [Mistake] that reads as the option followed by the problem.
+func Mistakef(option, format string, args ...any) error {
+	return &Mistake{option, fmt.Sprintf(format, args...)}
+}
+
+// foreignWords are those of mholt/caddy-ratelimit, folded, with what to write instead.
+var foreignWords = map[string]string{
+	"zone":           "write rule <name> { ... }",
+	"ratelimits":     `write "rules", a list of objects with a "name"`,
+	"events":         "write limit <n>",
+	"maxevents":      `write "limit"`,
+	"distributed":    "declare a redis backend in the global options",
+	"storage":        "declare a redis backend in the global options",
+	"readinterval":   "remove it: Redis decides each request",
+	"writeinterval":  "remove it: Redis decides each request",
+	"purgeage":       "remove it: keys expire by themselves",
+	"sweepinterval":  "remove it: keys expire by themselves",
+	"jitter":         "remove it: Retry-After is exact",
+	"disablemetrics": "remove it: no metric has a label for each key",
+	"ipv4prefix":     "write it in a block after key ip",
+	"ipv6prefix":     "write it in a block after key ip",
+}
+
+// foreign returns an answer to a word of mholt/caddy-ratelimit, or nil.
+func foreign(word string) error {
+	remedy, known := foreignWords[Fold(word)]
+	if !known {
+		return nil
+	}
+	return Mistakef(word, "is a word of mholt/caddy-ratelimit: %s. Two defaults differ too: "+
+		"write algorithm sliding_window for its sliding log, and key global for its one bucket when there is no key", remedy)
+}

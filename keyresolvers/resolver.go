@@ -1,0 +1,47 @@
+// Package keyresolvers says who a request counts against. Its resolvers are
+// Caddy modules in the namespace [Namespace], where plugins can add more.
+package keyresolvers
+
+import (
+	"net/http"
+
+	"github.com/caddyserver/caddy/v2"
+)
+
+// Namespace holds the modules that implement [Resolver].
+const Namespace = "http.ratelimit_engine.keys"
+
+func init() {
+	caddy.RegisterModule(IP{})
+	caddy.RegisterModule(Header{})
+	caddy.RegisterModule(JWT{})
+	caddy.RegisterModule(Global{})
+	caddy.RegisterModule(Placeholder{})
+}
+
+// Resolver finds the key of a request. To be usable in a Caddyfile it also
+// implements caddyfile.Unmarshaler.
+type Resolver interface {
+	// Resolve returns the zero Key if the request has none. An error answers
+	// the request with a 400, and should not quote it.
+	Resolve(r *http.Request) (Key, error)
+
+	// KeyOf returns the key that an operator means by some values, or the zero
+	// Key if they cannot be one of this resolver's.
+	KeyOf(values []string) Key
+}
+
+// Key is one client of one rule.
+type Key struct {
+	// Source names where the value came from, such as "ip". Equal values from
+	// different sources are different keys. It never holds a client's text.
+	Source string
+
+	// Value is empty for a missing key.
+	Value string
+}
+
+// String returns the text that stores digest.
+func (k Key) String() string {
+	return k.Source + "\x00" + k.Value
+}

@@ -1,0 +1,128 @@
+package ratelimit
+
+import (
+	"net/http"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/headers"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/keyresolvers"
+)
+
+// pass is one request's way through one handler.
+type pass struct {
+	handler *Handler
+	visit   *visit
+	earlier *pass
+
+	meetings  []meeting
+	claims    []engine.Claim // of the meetings that ask the backend
+	decisions []engine.Decision
+	outcome   engine.Outcome
+	holding   bool // a meeting has a hold, and the pass has the backend
+	writer    headers.Writer
+
+	// Room for a handler with one rule.
+	oneMeeting  [1]meeting
+	oneClaim    [1]engine.Claim
+	oneDecision [1]engine.Decision
+}
+
+// meeting is one rule that applies to a request.
+type meeting struct {
+	rule     *Rule
+	key      keyresolvers.Key
+	cost     int64
+	claim    engine.Claim // for what the account lacks of cost
+	decision engine.Decision
+	asks     bool
+
+	account *account // own, unless the request has met this name and key before
+	own     account
+
+	hold         *engine.Hold
+	responseCost string // as the response's header had it
+}
+
+// account lets a request that meets one name and key several times pay once,
+// the highest cost.
+type account struct {
+	admitted bool
+	decision *engine.Decision // the latest
+	paid     int64            // with reservations
+	owed     int64            // the highest cost that is final
+}
+
+// gather finds the rules that apply to the request, and what it asks of each.
+func (p *pass) gather(r *http.Request) error {
+	p.meetings, p.claims, p.decisions = p.oneMeeting[:0], p.oneClaim[:0], p.oneDecision[:]
+	if n := len(p.handler.Rules); n > 1 {
+		p.meetings, p.claims, p.decisions = make([]meeting, 0, n), make([]engine.Claim, 0, n), make([]engine.Decision, n)
+	}
+	for _, rule := range p.handler.Rules {
+		claim, key, err := rule.claim(r, p.visit.replacer)
+		if err != nil && !rule.DryRun && !p.visit.turnedAway {
+			p.meetings, p.visit.turnedAway = nil, true
+			return err
+		}
+		if key.Value != "" {
+			p.meet(rule, claim, key)
+		}
+	}
+	p.decisions = p.decisions[:len(p.claims)]
+	return nil
+}
+
+func (p *pass) meet(rule *Rule, claim engine.Claim, key keyresolvers.Key) {
+	earlier := p.earlier.accountOf(&claim)
+	if earlier != nil && !earlier.admitted {
+		return // it has had its answer, and this is its error page
+	}
+	p.meetings = append(p.meetings, meeting{rule: rule, key: key, cost: claim.Cost, claim: claim, account: earlier, asks: true})
+	m := &p.meetings[len(p.meetings)-1]
+	switch {
+	case earlier == nil:
+		m.account = &m.own
+	case m.cost <= claim.Burst: // a cost that can never fit must be refused as such
+		m.claim.Cost = max(0, m.cost-earlier.paid)
+		m.asks = m.claim.Cost > 0 || claim.Reserve && earlier.paid == 0
+	}
+	if m.asks {
+		p.claims = append(p.claims, m.claim)
+	}
+}
+
+// accountOf returns the account that this pass or an earlier one has for a claim.
+func (p *pass) accountOf(claim *engine.Claim) *account {
+	for ; p != nil; p = p.earlier {
+		for i := range p.meetings {
+			if m := &p.meetings[i]; m.claim.Key == claim.Key && m.claim.Policy.ID() == claim.Policy.ID() {
+				return m.account
+			}
+		}
+	}
+	return nil
+}
+
+// book enters the decisions in the accounts, and holds what stays open.
+func (p *pass) book(limiter *engine.Limiter) {
+	served, decisions := p.outcome == engine.Admitted || p.outcome == engine.Unchecked, p.decisions
+	for i := range p.meetings {
+		m := &p.meetings[i]
+		if m.asks {
+			m.decision, decisions = decisions[0], decisions[1:]
+		} else {
+			m.decision = *m.account.decision
+			m.decision.Stamp = 0
+		}
+		m.account.decision, m.account.admitted = &m.decision, served && m.decision.Allowed
+		if !m.account.admitted {
+			continue
+		}
+		m.account.paid += m.claim.Cost
+		if m.claim.Reserve || m.claim.Policy.Leases() {
+			m.hold, p.holding = limiter.Hold(m.claim, m.decision), true
+		} else {
+			m.account.owed = max(m.account.owed, m.cost)
+		}
+	}
+}

@@ -1,0 +1,139 @@
+package ratelimit
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"time"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/headers"
+)
+
+// statusClientClosed is what Caddy logs for a client that hung up.
+const statusClientClosed = 499
+
+// These are made once, and without caddyhttp.Error's ID and trace, which would
+// slow a flood of refusals by a fifth.
+var (
+	errRefused     error = caddyhttp.HandlerError{StatusCode: http.StatusTooManyRequests, Err: errors.New("rate limit exceeded")}
+	errUnavailable error = caddyhttp.HandlerError{StatusCode: http.StatusServiceUnavailable, Err: errors.New("the rate limiter's backend gave no answer")}
+)
+
+// ServeHTTP implements caddyhttp.MiddlewareHandler.
+func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+	p := visitOf(r).begin(h, r)
+	h.hintAtProxies(r)
+	if h.exempts(r) {
+		return next.ServeHTTP(w, r)
+	}
+	if err := p.gather(r); err != nil {
+		return err
+	}
+	if len(p.meetings) == 0 {
+		return next.ServeHTTP(w, r)
+	}
+
+	switch p.evaluate(r) {
+	case engine.Refused:
+		p.Responding(w.Header())
+		return p.stop(w, http.StatusTooManyRequests, errRefused)
+	case engine.Failed:
+		if r.Context().Err() != nil {
+			w.WriteHeader(statusClientClosed)
+			return nil
+		}
+		if !h.writeProblem && (h.server == nil || h.server.Errors == nil || len(h.server.Errors.Routes) == 0) {
+			w.WriteHeader(http.StatusServiceUnavailable) // as an error, Caddy would log each request with its headers
+			return nil
+		}
+		return p.stop(w, http.StatusServiceUnavailable, errUnavailable)
+	}
+	return p.proceed(w, r, next)
+}
+
+// evaluate asks the backend, and holds the claims whose cost stays open.
+func (p *pass) evaluate(r *http.Request) engine.Outcome {
+	p.outcome = engine.Admitted
+	store, err := p.handler.backend.acquire()
+	if err != nil {
+		return engine.Failed
+	}
+	limiter := engine.Limiter{Store: store, OnFailure: p.handler.onFailure, Local: p.handler.app.local}
+	if len(p.claims) > 0 {
+		p.outcome = p.take(r.Context(), &limiter)
+	}
+	if p.book(&limiter); !p.holding {
+		p.handler.backend.release()
+	}
+	p.report(r)
+	return p.outcome
+}
+
+func (p *pass) take(ctx context.Context, limiter *engine.Limiter) engine.Outcome {
+	counts, span, start := p.handler.backend.counts, startSpan(ctx), time.Since(processStart)
+	outcome, err := limiter.Take(ctx, p.claims, p.decisions)
+	counts.Duration.Observe((time.Since(processStart) - start).Seconds())
+	if err != nil && !errors.Is(err, context.Canceled) {
+		counts.Failures.Add(1)
+	}
+	if span != nil {
+		p.endSpan(span, err)
+	}
+	return outcome
+}
+
+// processStart lets take read the monotonic clock alone, at half the cost of time.Now.
+var processStart = time.Now()
+
+func (p *pass) stop(w http.ResponseWriter, status int, err error) error {
+	if !p.handler.writeProblem {
+		return err
+	}
+	headers.WriteProblem(w, status, p.quotas(nil))
+	return nil
+}
+
+// proceed serves an admitted request.
+func (p *pass) proceed(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) (err error) {
+	if p.handler.headerSets == 0 && !p.holding {
+		return next.ServeHTTP(w, r)
+	}
+	returned := false
+	if p.holding {
+		// An aborted stream panics, so this must be deferred.
+		defer func() { p.settle(r, returned, err) }()
+	}
+	p.writer.ResponseWriter, p.writer.Observer = w, p
+	err = next.ServeHTTP(&p.writer, r)
+	returned = true
+	if p.writer.Status == 0 {
+		p.Responding(w.Header()) // Caddy or an error route will write the response
+	}
+	return err
+}
+
+// Responding implements [headers.Observer].
+func (p *pass) Responding(header http.Header) {
+	if p.holding {
+		p.readResponseCosts(header)
+	}
+	p.handler.headerSets.Write(header, p.quotas(make([]headers.Quota, 0, 4)))
+}
+
+// quotas appends the decisions that the client is told of.
+func (p *pass) quotas(quotas []headers.Quota) []headers.Quota {
+	if p.outcome == engine.Unchecked || p.outcome == engine.Failed {
+		return quotas
+	}
+	for i := range p.meetings {
+		if m := &p.meetings[i]; !m.rule.DryRun && m.decision.Answered {
+			quotas = append(quotas, headers.Quota{
+				Name: m.rule.Name, Rate: m.claim.Limit, Window: m.rule.policy.Config().Window, Decision: &m.decision,
+			})
+		}
+	}
+	return quotas
+}

@@ -1,0 +1,203 @@
+package ratelimit
+
+import (
+	"encoding/json"
+	"strings"
+	"time"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/syntax"
+)
+
+// Strings is a list of strings. In JSON one string will do for a list of one.
+type Strings []string
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (s *Strings) UnmarshalJSON(data []byte) (err error) {
+	*s, err = syntax.List[string](data)
+	return err
+}
+
+// Duration is a string such as "500ms", "1m" or "7d". A number is nanoseconds,
+// as everywhere in Caddy. It must come to whole milliseconds, which catches one
+// that was meant as seconds or milliseconds.
+type Duration time.Duration
+
+func parseDuration(option, text string) (Duration, error) {
+	duration, err := syntax.Duration(option, text)
+	return Duration(duration), err
+}
+
+func (d Duration) String() string { return syntax.FormatDuration(time.Duration(d)) }
+
+// MarshalJSON implements json.Marshaler.
+func (d Duration) MarshalJSON() ([]byte, error) { return json.Marshal(d.String()) }
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (d *Duration) UnmarshalJSON(data []byte) (err error) {
+	var nanoseconds time.Duration
+	if json.Unmarshal(data, &nanoseconds) == nil && nanoseconds > 0 && nanoseconds%time.Millisecond == 0 {
+		*d = Duration(nanoseconds)
+		return nil
+	}
+	*d, err = parseDuration("the duration", syntax.Text(data))
+	return err
+}
+
+// Quota is a limit or a burst. In JSON it is a number, or an object with a
+// placeholder that gives the figure for each request.
+type Quota struct {
+	// One placeholder, such as `{quota}`. A value of 0 refuses the request.
+	Placeholder string `json:"placeholder"`
+
+	// The fixed figure or, with a placeholder, the figure to use when its value
+	// is missing or not a whole number.
+	Units int64 `json:"fallback"`
+
+	name string // of the placeholder
+}
+
+// parseQuota reads "<n>" or "<placeholder> <fallback>".
+func parseQuota(option, first, fallback string) (q *Quota, err error) {
+	q = new(Quota)
+	if strings.Contains(first, "{") {
+		if fallback == "" {
+			return nil, syntax.Mistakef(option, "%s needs a fallback for when its value is missing: write %s %[1]s 100, "+
+				`or in JSON {"placeholder": %[1]q, "fallback": 100}`, first, option)
+		}
+		q.Placeholder, first = first, fallback
+	}
+	q.Units, err = syntax.Whole(option, first)
+	return q, err
+}
+
+// MarshalJSON implements json.Marshaler.
+func (q Quota) MarshalJSON() ([]byte, error) {
+	if q.Placeholder == "" {
+		return json.Marshal(q.Units)
+	}
+	type plain Quota
+	return json.Marshal(plain(q))
+}
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (q *Quota) UnmarshalJSON(data []byte) error {
+	var object struct {
+		Placeholder string
+		Fallback    json.Number
+	}
+	if data[0] != '{' {
+		object.Placeholder = syntax.Text(data)
+	} else if err := syntax.Object(data, &object); err != nil {
+		return err
+	}
+	parsed, err := parseQuota("limit", object.Placeholder, string(object.Fallback))
+	if err == nil {
+		*q = *parsed
+	}
+	return syntax.Rename(err, "limit or burst")
+}
+
+// Amount is a cost. In JSON it is a number, or a string that is one placeholder.
+type Amount struct {
+	Units       int64
+	Placeholder string
+
+	name string // of the placeholder
+}
+
+func parseAmount(option, text string) (a Amount, err error) {
+	if strings.Contains(text, "{") {
+		return Amount{Placeholder: text}, nil
+	}
+	a.Units, err = syntax.Whole(option, text)
+	return a, err
+}
+
+// MarshalJSON implements json.Marshaler.
+func (a Amount) MarshalJSON() ([]byte, error) {
+	if a.Placeholder != "" {
+		return json.Marshal(a.Placeholder)
+	}
+	return json.Marshal(a.Units)
+}
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (a *Amount) UnmarshalJSON(data []byte) (err error) {
+	*a, err = parseAmount("cost", syntax.Text(data))
+	return err
+}
+
+// Cost is the units that some requests take.
+type Cost struct {
+	// The requests that this cost is for. Default: those that no other cost matches.
+	MatcherSetsRaw caddyhttp.RawMatcherSets `json:"match,omitempty" caddy:"namespace=http.matchers"`
+
+	// A placeholder's missing value is 1. A value that is not a whole number
+	// answers the request with a 400. Required.
+	Amount *Amount `json:"cost"`
+
+	matchers caddyhttp.MatcherSets
+}
+
+// Costs are a rule's costs. In JSON they are a list, or a bare amount for all requests.
+type Costs []Cost
+
+// MarshalJSON implements json.Marshaler.
+func (c Costs) MarshalJSON() ([]byte, error) {
+	if len(c) == 1 && len(c[0].MatcherSetsRaw) == 0 {
+		return json.Marshal(c[0].Amount)
+	}
+	return json.Marshal([]Cost(c))
+}
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (c *Costs) UnmarshalJSON(data []byte) (err error) {
+	if data[0] == '[' || data[0] == '{' || string(data) == "null" {
+		*c, err = syntax.List[Cost](data)
+		return err
+	}
+	*c = Costs{{Amount: new(Amount)}}
+	return (*c)[0].Amount.UnmarshalJSON(data)
+}
+
+// ResponseCost is the final cost of a request, known when its response ends. In
+// JSON a bare amount will do for one with no statuses.
+type ResponseCost struct {
+	// A placeholder can read response headers and trailers. With no usable
+	// value, the reserved cost stands. Required.
+	Amount *Amount `json:"cost"`
+
+	// Statuses such as 401 or "4xx". If any is listed, all others cost 0.
+	Status []Status `json:"status,omitempty"`
+}
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (c *ResponseCost) UnmarshalJSON(data []byte) error {
+	if data[0] != '{' {
+		c.Amount = new(Amount)
+		return syntax.Rename(c.Amount.UnmarshalJSON(data), "response_cost")
+	}
+	type plain ResponseCost
+	return syntax.Rename(syntax.Object(data, (*plain)(c)), "response_cost")
+}
+
+// Status is a status code or, from 1 to 5, a class of them as in Caddy's
+// response matchers. In JSON a class can be written as "4xx".
+type Status int
+
+func parseStatus(text string) (Status, error) {
+	digits, isClass := strings.CutSuffix(strings.ToLower(text), "xx")
+	code, err := syntax.Whole("status", digits)
+	if err != nil || (code < 1 || code > 5) && (isClass || code < 100 || code > 999) {
+		return 0, syntax.Mistakef("response_cost", "has %q for a status: write one such as 401 or 4xx", text)
+	}
+	return Status(code), nil
+}
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (s *Status) UnmarshalJSON(data []byte) (err error) {
+	*s, err = parseStatus(syntax.Text(data))
+	return err
+}
