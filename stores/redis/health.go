@@ -149,9 +149,9 @@ func (l *lane) probe(ctx context.Context) error {
 	switch {
 	case err == nil:
 		return decode(cmd.Val(), group)
-	case isRouting(err) && l.store.cluster == nil:
-		return errors.New("the server is a Cluster node: set the cluster option")
-	case isRouting(err):
+	case isRedirect(err) && l.store.cluster == nil:
+		return errClusterNode
+	case isRedirect(err):
 		l.store.refreshSlots()
 		return nil
 	}

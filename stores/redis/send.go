@@ -88,7 +88,10 @@ func (l *lane) deliver(group []*request, cmd scriptCmd) bool {
 			go l.retry(group[i : i+1 : i+1])
 		}
 		return true
-	case isRouting(err):
+	case isRedirect(err) && l.store.cluster == nil:
+		err = errClusterNode
+		l.suspect(err)
+	case isRedirect(err) || goredis.HasErrorPrefix(err, "NOSCRIPT"):
 		return false
 	case isNotReady(err):
 		l.suspect(nil)
@@ -121,11 +124,13 @@ func (l *lane) retry(group []*request) {
 	}
 }
 
-// isRouting reports whether a healthy server turned a call away before running it.
-func isRouting(err error) bool {
+var errClusterNode = errors.New("the server is a Cluster node: set the cluster option")
+
+// isRedirect reports whether a Cluster node turned a call away before running it.
+func isRedirect(err error) bool {
 	_, moved := goredis.IsMovedError(err)
 	_, ask := goredis.IsAskError(err)
-	return moved || ask || goredis.IsTryAgainError(err) || goredis.HasErrorPrefix(err, "NOSCRIPT")
+	return moved || ask || goredis.IsTryAgainError(err) || goredis.HasErrorPrefix(err, "CROSSSLOT")
 }
 
 // isNotReady reports whether a call did not run because of the server's state.
