@@ -1,7 +1,6 @@
 package ratelimit
 
 import (
-	"cmp"
 	"crypto/sha256"
 	"encoding/json"
 	"errors"
@@ -114,8 +113,11 @@ func (r *writtenRule) readResponseCost(option string, d *caddyfile.Dispenser) er
 
 func (r *writtenRule) readMatch(option string, d *caddyfile.Dispenser) error {
 	matcherSet, err := caddyhttp.ParseCaddyfileNestedMatcherSet(d)
-	if err != nil || len(matcherSet) == 0 {
-		return syntax.Mistakef(option, "needs a block of request matchers, as in match { path /api/* }: %v", cmp.Or(err, errors.New("it is empty")))
+	if err != nil {
+		return err
+	}
+	if len(matcherSet) == 0 {
+		return syntax.Mistakef(option, "is empty: write a block of request matchers, such as path /api/*")
 	}
 	r.MatcherSetsRaw = append(r.MatcherSetsRaw, matcherSet)
 	return nil

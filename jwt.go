@@ -1,6 +1,7 @@
 package ratelimit
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -63,6 +64,12 @@ func (j *JWT) compile() (err error) {
 	}
 	if given != 1 {
 		return syntax.Mistakef("jwt", "needs exactly one of secret, public_key_file, jwks_url and unverified, not %d", given)
+	}
+	if err := cmp.Or(
+		placeholder.CheckSetting("secret", j.Secret), placeholder.CheckSetting("public_key_file", j.PublicKeyFile),
+		placeholder.CheckSetting("jwks_url", j.JWKSURL), placeholder.CheckSetting("issuer", j.Issuer),
+	); err != nil {
+		return err
 	}
 	from := TokenSource{field.Header, "Authorization"}
 	if j.From != nil {

@@ -49,7 +49,7 @@ type Rule struct {
 	Cost Costs `json:"cost,omitempty"`
 
 	// Who is limited: the first of these that resolves. Default: the client's IP.
-	KeysRaw []json.RawMessage `json:"key,omitempty" caddy:"namespace=http.ratelimit_engine.keys inline_key=resolver"`
+	KeysRaw Keys `json:"key,omitempty" caddy:"namespace=http.ratelimit_engine.keys inline_key=resolver"`
 
 	// What to do when no key resolves: `ip` (the default) limits by the
 	// client's IP, `skip` leaves this rule out, and `reject` answers 400.
@@ -122,6 +122,9 @@ var validName = regexp.MustCompile(`^[A-Za-z0-9_.:/-]{1,64}$`)
 
 // compile checks all that needs nothing outside the rule.
 func (r *Rule) compile(hasJWT bool) (err error) {
+	if r.Name == "" {
+		return syntax.Mistakef("name", `is missing: in JSON a rule needs one, as in "name": "api"`)
+	}
 	if !validName.MatchString(r.Name) {
 		return syntax.Mistakef("name", "must be 1 to 64 letters, digits and _-.:/ such as api; to limit by a placeholder, put it in key")
 	}

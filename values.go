@@ -2,6 +2,7 @@ package ratelimit
 
 import (
 	"encoding/json"
+	"fmt"
 	"strings"
 	"time"
 
@@ -16,6 +17,23 @@ type Strings []string
 // UnmarshalJSON implements json.Unmarshaler.
 func (s *Strings) UnmarshalJSON(data []byte) (err error) {
 	*s, err = syntax.List[string](data)
+	return err
+}
+
+// Keys are the JSON of a rule's key resolvers. One will do for a list of one,
+// and a string for a resolver without options or for a placeholder's template.
+type Keys []json.RawMessage
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (k *Keys) UnmarshalJSON(data []byte) (err error) {
+	*k, err = syntax.List[json.RawMessage](data)
+	for i, raw := range *k {
+		if raw[0] == '"' && strings.Contains(string(raw), "{") {
+			(*k)[i] = fmt.Appendf(nil, `{"resolver":"placeholder","template":%s}`, raw)
+		} else if raw[0] == '"' {
+			(*k)[i] = fmt.Appendf(nil, `{"resolver":%s}`, raw)
+		}
+	}
 	return err
 }
 
@@ -37,7 +55,7 @@ func (d Duration) MarshalJSON() ([]byte, error) { return json.Marshal(d.String()
 // UnmarshalJSON implements json.Unmarshaler.
 func (d *Duration) UnmarshalJSON(data []byte) (err error) {
 	var nanoseconds time.Duration
-	if json.Unmarshal(data, &nanoseconds) == nil && nanoseconds > 0 && nanoseconds%time.Millisecond == 0 {
+	if string(data) == "null" || json.Unmarshal(data, &nanoseconds) == nil && nanoseconds > 0 && nanoseconds%time.Millisecond == 0 {
 		*d = Duration(nanoseconds)
 		return nil
 	}

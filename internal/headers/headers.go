@@ -96,16 +96,14 @@ func (s Sets) Write(h http.Header, quotas []Quota) {
 			tightest = q.Decision
 		}
 	}
-	longest := int64(math.MaxInt64)
 	if tightest.RetryAfter > 0 {
-		longest = Seconds(tightest.RetryAfter)
-		h["Retry-After"] = []string{strconv.FormatInt(longest, 10)}
+		h["Retry-After"] = []string{strconv.FormatInt(Seconds(tightest.RetryAfter), 10)}
 	}
 	if s&standard != 0 && claimXFields(h, tightest.Remaining) {
 		s.writeXFields(h, tightest)
 	}
 	if s&(draft11|draft12) != 0 {
-		s.writeDraft(h, quotas, longest)
+		s.writeDraft(h, quotas)
 	}
 }
 
@@ -149,9 +147,15 @@ func (s Sets) writeXFields(h http.Header, d *engine.Decision) {
 	}
 }
 
-// writeDraft adds an item for each rule that the lists lack. On a refusal no
-// window outlasts Retry-After.
-func (s Sets) writeDraft(h http.Header, quotas []Quota, longest int64) {
+// writeDraft adds an item for each rule that the lists lack. No window
+// outlasts Retry-After, whoever has written that.
+func (s Sets) writeDraft(h http.Header, quotas []Quota) {
+	longest := int64(math.MaxInt64)
+	if values := h["Retry-After"]; len(values) > 0 {
+		if seconds, err := strconv.ParseUint(values[0], 10, 63); err == nil {
+			longest = int64(seconds)
+		}
+	}
 	available, window := ";r=", ";t="
 	if s&draft12 != 0 {
 		available, window = ";a=", ";w="

@@ -49,19 +49,21 @@ func (s *Settings) Err() error { return s.err }
 // Digest is equal for two configs only if all that was read is.
 func (s *Settings) Digest() [sha256.Size]byte { return sha256.Sum256(s.read) }
 
-func replace(option, text string) (string, error) {
-	if text == "" {
-		return "", nil
-	}
+// CheckSetting finds the mistakes in a setting that show without reading it.
+func CheckSetting(option, text string) error {
 	for _, braced := range pattern.FindAllString(text, -1) {
 		if strings.HasPrefix(braced, "{http.request.uri.path.file.") {
-			return "", syntax.Mistakef(option, "holds {file.name}, which in a site block is a part of the request's path: write {file./absolute/path}")
+			return syntax.Mistakef(option, "holds {file.name}, which in a site block is a part of the request's path: write {file./absolute/path}")
 		}
 		if !strings.HasPrefix(braced, "{file.") && strings.HasPrefix(expand(braced), "{http.") || strings.HasPrefix(braced, "{"+JWT) {
-			return "", syntax.Mistakef(option, "holds a request placeholder, but is read once at load: write {env.NAME} or {file./path}")
+			return syntax.Mistakef(option, "holds a request placeholder, but is read once at load: write {env.NAME} or {file./path}")
 		}
 	}
-	var problem error
+	return nil
+}
+
+func replace(option, text string) (string, error) {
+	problem := CheckSetting(option, text)
 	replacer := caddy.NewReplacer()
 	value := pattern.ReplaceAllStringFunc(text, func(braced string) string {
 		part, known := replacer.GetString(braced[1 : len(braced)-1])
@@ -69,7 +71,7 @@ func replace(option, text string) (string, error) {
 			return braced // braces in a password
 		}
 		if part = strings.TrimRight(syntax.Decode(part), "\r\n"); part == "" {
-			problem = syntax.Mistakef(option, "holds %s, which is empty or cannot be read: set it, or write the value", braced)
+			problem = cmp.Or(problem, syntax.Mistakef(option, "holds %s, which is empty or cannot be read: set it, or write the value", braced))
 		}
 		return part
 	})

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"regexp"
 	"slices"
 
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
@@ -22,7 +23,7 @@ type Lines map[string]caddyfile.Token
 
 // Blame gives an error the place of the option that it is about, or of the block.
 func (l Lines) Blame(err error) error {
-	if _, placed := errors.AsType[placedError](err); err == nil || placed {
+	if err == nil || placed.MatchString(err.Error()) {
 		return err
 	}
 	token := l[""]
@@ -33,10 +34,11 @@ func (l Lines) Blame(err error) error {
 	}
 	d := caddyfile.NewDispenser([]caddyfile.Token{token})
 	d.Next()
-	return placedError{d.WrapErr(err)}
+	return d.WrapErr(err)
 }
 
-type placedError struct{ error }
+// placed matches what a dispenser adds to an error.
+var placed = regexp.MustCompile(`, at .*:\d+( import chain: .*)?$`)
 
 // Block reads the block that follows the dispenser's token. Only the options
 // named in repeatable may come more than once.

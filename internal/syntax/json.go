@@ -1,8 +1,11 @@
 package syntax
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
+	"fmt"
+	"reflect"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
@@ -14,10 +17,12 @@ func Object[T any](data []byte, into *T) error {
 	if err == nil {
 		return nil
 	}
-	if _, field, unknown := strings.Cut(err.Error(), "unknown field "); unknown {
-		if answer := foreign(strings.Trim(field, `"`)); answer != nil {
-			return answer
-		}
+	if field, unknown := strings.CutPrefix(err.Error(), "json: unknown field "); unknown {
+		return cmp.Or(foreign(strings.Trim(field, `"`)), fmt.Errorf("%s is not one of its fields", field))
+	}
+	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		wanted := map[reflect.Kind]string{reflect.Bool: "true or false", reflect.String: "a string", reflect.Slice: "a list", reflect.Struct: "an object"}
+		return Mistakef(cmp.Or(mismatch.Field, "a value"), "is a JSON %s: write %s", mismatch.Value, cmp.Or(wanted[mismatch.Type.Kind()], "a whole number"))
 	}
 	return err
 }

@@ -37,7 +37,7 @@ func Duration(option, text string) (time.Duration, error) {
 	case err == nil:
 		return 0, Mistakef(option, "%q is not positive: write a duration such as 1m", text)
 	case notBare == nil:
-		return 0, Mistakef(option, "%s has no unit: write %[1]ss for seconds; ms, m, h and d work too", text)
+		return 0, Mistakef(option, "%s has no unit: add ms, s, m, h or d, as in %[1]ss", text)
 	}
 	return 0, Mistakef(option, "%q is not a duration: write a number and ms, s, m, h or d, as in 1m or 7d", text)
 }
