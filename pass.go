@@ -95,7 +95,7 @@ func (p *pass) meet(rule *Rule, claim engine.Claim, key keyresolvers.Key) {
 func (p *pass) accountOf(claim *engine.Claim) *account {
 	for ; p != nil; p = p.earlier {
 		for i := range p.meetings {
-			if m := &p.meetings[i]; m.claim.Key == claim.Key && m.claim.Policy.ID() == claim.Policy.ID() {
+			if m := &p.meetings[i]; m.claim.Key == claim.Key && m.claim.Policy.Fingerprint() == claim.Policy.Fingerprint() {
 				return m.account
 			}
 		}

@@ -10,23 +10,23 @@ type poolKey[T any] struct{ name string }
 
 type pooled[T any] struct {
 	value T
-	close func(T)
+	discard func(T)
 }
 
 func (p pooled[T]) Destruct() error {
-	if p.close != nil {
-		p.close(p.value)
+	if p.discard != nil {
+		p.discard(p.value)
 	}
 	return nil
 }
 
 // share returns the T of a name that the running config uses, or opens one. If
-// close is not nil, it is called when the last config lets go.
-func share[T any](a *App, name string, open func() (T, error), close func(T)) (value T, err error) {
+// discard is not nil, it is called when the last config lets go.
+func share[T any](a *App, name string, open func() (T, error), discard func(T)) (value T, err error) {
 	key := poolKey[T]{name}
 	shared, _, err := pool.LoadOrNew(key, func() (caddy.Destructor, error) {
 		value, err := open()
-		return pooled[T]{value, close}, err
+		return pooled[T]{value, discard}, err
 	})
 	if err != nil {
 		return value, err

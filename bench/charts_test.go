@@ -71,7 +71,7 @@ func TestBurstPicture(t *testing.T) {
 		d.text(left-10, y-6, "end", algorithm.Traits().Name)
 		for at := 7 * time.Second; at < seconds*time.Second; at += 200 * time.Millisecond {
 			clock.Set(at)
-			if decision, _ := limiter.Allow(ctx, p.Claim("client", 1)); decision.Allowed {
+			if decision, _ := limiter.Allow(ctx, p, "client", 1); decision.Allowed {
 				d.box(left+at.Seconds()*pixelsPerSecond, y-22, 3, 22, blue)
 			} else {
 				d.box(left+at.Seconds()*pixelsPerSecond, y-4, 3, 4, red)

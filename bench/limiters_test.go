@@ -42,7 +42,7 @@ func engineOn(b *testing.B, algorithm engine.Algorithm, store func() engine.Stor
 	return limiter{algorithm.Traits().Name, ours, func(q quota) decide {
 		l, p := &engine.Limiter{Store: store(), OnFailure: engine.FailClosed}, policy(b, algorithm, q)
 		return func(key string) (bool, error) {
-			decision, err := l.Allow(ctx, p.Claim(key, 1))
+			decision, err := l.Allow(ctx, p, key, 1)
 			return decision.Allowed, err
 		}
 	}}

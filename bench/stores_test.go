@@ -21,12 +21,12 @@ var algorithms = []engine.Algorithm{
 	engine.FixedWindow{}, engine.SlidingWindow{}, engine.TokenBucket{}, engine.GCRA{}, engine.SlidingCounter{}, engine.Concurrency{},
 }
 
-func admit(b *testing.B, limiter *engine.Limiter, claim engine.Claim) engine.Decision {
-	decision, err := limiter.Allow(ctx, claim)
+func admit(b *testing.B, limiter *engine.Limiter, p *engine.Policy, key string, cost int64) (stamp int64) {
+	decision, err := limiter.Allow(ctx, p, key, cost)
 	if !decision.Allowed || err != nil {
 		b.Fatal(decision, err)
 	}
-	return decision
+	return decision.Stamp
 }
 
 // BenchmarkMemory times one caller on 10,000 known keys.
@@ -37,7 +37,7 @@ func BenchmarkMemory(b *testing.B) {
 			limiter, p := &engine.Limiter{Store: newMemory(b)}, policy(b, algorithm, memoryQuota)
 			b.ReportAllocs()
 			for i := 0; b.Loop(); i++ {
-				admit(b, limiter, p.Claim(keys[i%len(keys)], 1))
+				admit(b, limiter, p, keys[i%len(keys)], 1)
 			}
 		})
 	}
@@ -114,7 +114,7 @@ func BenchmarkLongLog(b *testing.B) {
 				claim := p.Claim("key", 100)
 				step := func() int64 {
 					clock.Advance(time.Millisecond)
-					return admit(b, limiter, claim).Stamp
+					return admit(b, limiter, p, claim.Key, claim.Cost)
 				}
 				for range entries {
 					step()
@@ -145,8 +145,8 @@ func BenchmarkFlood(b *testing.B) {
 			if i == memory.DefaultMaxKeys {
 				full = liveHeap()
 			}
-			claim, start := p.Claim(strconv.Itoa(i), 1), time.Now()
-			admit(b, limiter, claim)
+			key, start := strconv.Itoa(i), time.Now()
+			admit(b, limiter, p, key, 1)
 			latencies[i] = time.Since(start)
 		}
 		b.ReportMetric((full-before)/1e6, "MB-at-1M")

@@ -98,28 +98,22 @@ type Reading struct {
 }
 
 // Interpret writes the decision that a reading amounts to.
-func (c *Claim) Interpret(r Reading, d *Decision) {
+func (c *Claim) Interpret(r *Reading, d *Decision) {
+	// Field by field, since a composite literal would be built apart and copied.
+	d.Answered, d.Local, d.Never = true, false, c.neverFits()
+	d.Allowed = !d.Never && r.Wait == 0 && r.BannedFor == 0
+	d.Limit, d.Used, d.Remaining, d.Stamp = c.Burst, r.Used, max(0, c.Burst-r.Used), r.Stamp
+	d.ResetAfter, d.RetryAfter, d.BannedFor = duration(r.Reset), duration(r.Wait), 0
 	if c.Policy.traits.Leases {
 		// Slots come back when work ends, which nobody can foresee.
-		const guess = int64(time.Second / time.Microsecond)
-		r.Wait, r.Reset = min(r.Wait, 1)*guess, min(r.Reset, 1)*guess
+		d.ResetAfter, d.RetryAfter = min(d.ResetAfter, 1)*time.Second, min(d.RetryAfter, 1)*time.Second
 	}
-	never := c.neverFits()
-	*d = Decision{
-		Answered:   true,
-		Allowed:    !never && r.Wait == 0 && r.BannedFor == 0,
-		Never:      never,
-		Limit:      c.Burst,
-		Used:       r.Used,
-		ResetAfter: duration(max(r.Reset, r.BannedFor)),
-		BannedFor:  duration(r.BannedFor),
-		Stamp:      r.Stamp,
+	if r.BannedFor > 0 {
+		d.Remaining, d.BannedFor = 0, duration(r.BannedFor)
+		d.ResetAfter, d.RetryAfter = max(d.ResetAfter, d.BannedFor), max(d.RetryAfter, d.BannedFor)
 	}
-	if r.BannedFor == 0 {
-		d.Remaining = max(0, c.Burst-r.Used)
-	}
-	if !never {
-		d.RetryAfter = duration(max(r.Wait, r.BannedFor))
+	if d.Never {
+		d.RetryAfter = 0
 	}
 }
 

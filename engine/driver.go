@@ -86,18 +86,20 @@ func (r *Record) fits(c *Claim, now int64) bool {
 
 // conclude charges an advanced record if asked to, and writes the decision.
 func (r *Record) conclude(c *Claim, now int64, charge bool, d *Decision) {
-	var reading Reading
-	if c.Burst > 0 {
-		algorithm, m, counter := c.Policy.config.Algorithm, c.moment(now), &r.Counter
-		if charge && c.Cost > 0 {
-			reading.Stamp = counter.take(algorithm, m, c.Cost)
-		} else if !r.hasRoom(c) && !c.neverFits() {
-			reading.Wait = algorithm.Wait(&counter.State, m, c.Burst-c.need())
-		}
-		reading.Used, reading.Reset = counter.Used, counter.expire(algorithm, m)
-		reading.BannedFor = r.bannedFor(c.Policy, now)
+	if c.Burst == 0 {
+		c.Interpret(&Reading{}, d)
+		return
 	}
-	c.Interpret(reading, d)
+	var reading Reading
+	algorithm, m, counter := c.Policy.config.Algorithm, c.moment(now), &r.Counter
+	if charge && c.Cost > 0 {
+		reading.Stamp = counter.take(algorithm, m, c.Cost)
+	} else if !r.hasRoom(c) && !c.neverFits() {
+		reading.Wait = algorithm.Wait(&counter.State, m, c.Burst-c.need())
+	}
+	reading.Used, reading.Reset = counter.Used, counter.expire(algorithm, m)
+	reading.BannedFor = r.bannedFor(c.Policy, now)
+	c.Interpret(&reading, d)
 }
 
 // Decide is [Store.Take] on the claims' records.

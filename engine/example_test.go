@@ -18,7 +18,7 @@ func Example() {
 	limiter := engine.Limiter{Store: memory.New(memory.Options{})}
 
 	for range 3 {
-		decision, _ := limiter.Allow(context.Background(), policy.Claim("alice", 1))
+		decision, _ := limiter.Allow(context.Background(), policy, "alice", 1)
 		fmt.Println(decision.Allowed, decision.Remaining, decision.RetryAfter.Round(time.Minute))
 	}
 	// Output:
@@ -37,13 +37,16 @@ func ExampleLimiter_Hold() {
 
 	claim := policy.Claim("alice", 1000)
 	claim.Reserve = true
-	decision, _ := limiter.Allow(ctx, claim)
-	fmt.Println(decision.Remaining)
+	decisions := make([]engine.Decision, 1)
+	if outcome, err := limiter.Take(ctx, []engine.Claim{claim}, decisions); outcome != engine.Admitted {
+		log.Fatal(outcome, err)
+	}
+	fmt.Println(decisions[0].Remaining)
 
-	if err := limiter.Hold(claim, decision).Settle(ctx, 120); err != nil {
+	if err := limiter.Hold(claim, decisions[0]).Settle(ctx, 120); err != nil {
 		log.Fatal(err)
 	}
-	decision, _ = limiter.Store.Inspect(ctx, claim)
+	decision, _ := limiter.Store.Inspect(ctx, claim)
 	fmt.Println(decision.Remaining)
 	// Output:
 	// 4000

@@ -22,7 +22,7 @@ type Hold struct {
 	settled bool
 }
 
-// Hold takes charge of a claim that [Limiter.Take] or [Limiter.Allow] admitted.
+// Hold takes charge of a claim that [Limiter.Take] admitted.
 // If the store gave no answer for it, the Hold does nothing.
 func (l *Limiter) Hold(claim Claim, decision Decision) *Hold {
 	h := &Hold{store: l.Store, claim: claim, stamp: decision.Stamp, settled: !decision.Answered || !decision.Allowed}

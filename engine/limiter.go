@@ -59,16 +59,18 @@ type single struct {
 
 var singles = sync.Pool{New: func() any { return new(single) }}
 
-// Allow is [Limiter.Take] for one claim. The decision's Allowed says whether
-// to serve the request, also when there is an error.
-func (l *Limiter) Allow(ctx context.Context, claim Claim) (Decision, error) {
+// Allow is [Limiter.Take] for one plain claim. The decision's Allowed says
+// whether to serve the request, also when there is an error.
+func (l *Limiter) Allow(ctx context.Context, p *Policy, key string, cost int64) (Decision, error) {
 	s := singles.Get().(*single)
-	s.claims[0] = claim
+	defer singles.Put(s)
+	c := &s.claims[0]
+	c.Policy, c.Key, c.Cost, c.Limit, c.Burst = p, key, cost, p.config.Limit, p.config.Burst
 	outcome, err := l.Take(ctx, s.claims[:], s.decisions[:])
-	decision := s.decisions[0]
-	singles.Put(s)
-	decision.Allowed = outcome == Admitted || outcome == Unchecked
-	return decision, err
+	if outcome == Unchecked {
+		s.decisions[0].Allowed = true
+	}
+	return s.decisions[0], err
 }
 
 // Take charges all the claims of one request or none, and sets decisions[i]

@@ -76,16 +76,16 @@ func TestHoldKeepsItsSlotUntilSettled(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		limiter := engine.Limiter{Store: newMemory(t)}
 		claim := newPolicy(t, engine.PolicyConfig{Name: "slots", Algorithm: engine.Concurrency{}, Limit: 1}).Claim("key", 1)
-		first, _ := limiter.Allow(t.Context(), claim)
+		first, _ := limiter.Allow(t.Context(), claim.Policy, "key", 1)
 		hold := limiter.Hold(claim, first)
 		for range 600 {
 			<-time.After(time.Second)
-			decision, _ := limiter.Allow(t.Context(), claim)
+			decision, _ := limiter.Allow(t.Context(), claim.Policy, "key", 1)
 			testenv.Equal(t, "slots in use", decision.Used, 1)
 			testenv.Equal(t, "admitted", decision.Allowed, false)
 		}
 		testenv.Check(t, hold.Settle(t.Context(), 0))
-		decision, _ := limiter.Allow(t.Context(), claim)
+		decision, _ := limiter.Allow(t.Context(), claim.Policy, "key", 1)
 		testenv.Equal(t, "admitted after the release", decision.Allowed, true)
 	})
 }

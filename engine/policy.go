@@ -55,7 +55,7 @@ type Policy struct {
 	traits      Traits
 	window, ban int64
 	id          string
-	fingerprint [2]uint64
+	fingerprint Fingerprint
 }
 
 // NewPolicy validates a config. Its errors are of type [*PolicyError].
@@ -77,7 +77,7 @@ func NewPolicy(config PolicyConfig) (*Policy, error) {
 		window:      window,
 		ban:         config.Ban.Microseconds(),
 		id:          id,
-		fingerprint: [2]uint64{binary.LittleEndian.Uint64(sum[:]), binary.LittleEndian.Uint64(sum[8:])},
+		fingerprint: Fingerprint{binary.LittleEndian.Uint64(sum[:]), binary.LittleEndian.Uint64(sum[8:])},
 	}, nil
 }
 
@@ -127,8 +127,11 @@ func (p *Policy) Leases() bool { return p.traits.Leases }
 // limit and the burst, so that counters outlive a change of either.
 func (p *Policy) ID() string { return p.id }
 
-// Fingerprint is a digest of [Policy.ID].
-func (p *Policy) Fingerprint() [2]uint64 { return p.fingerprint }
+// Fingerprint is a digest of a policy's ID.
+type Fingerprint struct{ High, Low uint64 }
+
+// Fingerprint returns the digest of [Policy.ID].
+func (p *Policy) Fingerprint() Fingerprint { return p.fingerprint }
 
 // Window returns the window that the algorithm runs under, in microseconds.
 func (p *Policy) Window() int64 { return p.window }

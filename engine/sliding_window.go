@@ -50,7 +50,7 @@ func unitsFrom(log *Log, index int64) (units int64) {
 	return units
 }
 
-// addUnits changes the units of one entry.
+// addUnits adds to the total, to an entry and to the entries whose spans hold it.
 func addUnits(s *State, index, units int64) {
 	for ; index >= s.A; index -= span(index) {
 		s.Log.At(index).Units += units
@@ -69,13 +69,16 @@ func (SlidingWindow) Advance(s *State, m Moment) (int64, bool) {
 // Take implements [Algorithm].
 func (SlidingWindow) Take(s *State, m Moment, units int64) int64 {
 	last := s.Log.Last()
-	if last < s.A || s.Log.At(last).Time < m.Now {
-		s.Log = s.Log.Append(LogEntry{Time: m.Now})
-		s.Log.Drop(s.A)
-		last++
+	if last >= s.A {
+		if newest := s.Log.At(last).Time; newest >= m.Now {
+			addUnits(s, last, units)
+			return newest
+		}
 	}
-	addUnits(s, last, units)
-	return s.Log.At(last).Time
+	s.Log = s.Log.Append(LogEntry{m.Now, units})
+	s.Log.Drop(s.A)
+	addUnits(s, last+1-span(last+1), units)
+	return m.Now
 }
 
 // Refund implements [Algorithm].

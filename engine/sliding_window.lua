@@ -9,14 +9,14 @@ local function span(index)
   return size
 end
 
-local function first_after(s, low, instant)
-  local high, last, step = low, log_last(s), 1
-  while high <= last and log_at(s, high) <= instant do
+local function first_after(log, low, instant)
+  local high, last, step = low, log_last(log), 1
+  while high <= last and log_at(log, high) <= instant do
     low, high, step = high + 1, min(high + step, last + 1), step * 2
   end
   while low < high do
     local middle = floor((low + high) / 2)
-    if log_at(s, middle) <= instant then
+    if log_at(log, middle) <= instant then
       low = middle + 1
     else
       high = middle
@@ -25,73 +25,82 @@ local function first_after(s, low, instant)
   return low
 end
 
-local function units_at(s, index)
-  local _, units = log_at(s, index)
+local function units_at(log, index)
+  local _, units = log_at(log, index)
   return units
 end
 
-local function units_from(s, index)
-  local units, last = 0, log_last(s)
+local function units_from(log, index)
+  local units, last = 0, log_last(log)
   while index <= last do
-    units, index = units + units_at(s, index), index + span(index)
+    units, index = units + units_at(log, index), index + span(index)
   end
   return units
 end
 
 local function add_units(s, index, units)
+  local log = s.log
   while index >= s[1] do
-    local time, held = log_at(s, index)
-    log_set(s, index, time, held + units)
+    local time, held = log_at(log, index)
+    log_set(log, index, time, held + units)
     index = index - span(index)
   end
   s[2] = s[2] + units
 end
 
 local function advance(s, _, window)
-  local oldest = first_after(s, max(s[1], 1), now - window)
+  local log = s.log
+  local oldest = first_after(log, max(s[1], 1), now - window)
   if oldest ~= s[1] then
-    s[1], s[2] = oldest, units_from(s, oldest)
+    s[1], s[2] = oldest, units_from(log, oldest)
   end
   return s[2], false
 end
 
 local function take(s, _, _, units)
-  local last = log_last(s)
-  if last < s[1] or log_at(s, last) < now then
-    log_append(s, now, 0)
-    log_drop(s, s[1])
-    last = last + 1
+  local log = s.log
+  local last = log_last(log)
+  if last >= s[1] then
+    local newest = log_at(log, last)
+    if newest >= now then
+      add_units(s, last, units)
+      return newest
+    end
   end
-  add_units(s, last, units)
-  return (log_at(s, last))
+  log_append(log, now, units)
+  log_drop(log, s[1])
+  add_units(s, last + 1 - span(last + 1), units)
+  return now
 end
 
 local function refund(s, _, _, stamp, units)
-  local index = first_after(s, s[1], stamp) - 1
-  if index >= s[1] and log_at(s, index) == stamp then
-    local held = units_from(s, index) - units_from(s, index + 1)
+  local log = s.log
+  local index = first_after(log, s[1], stamp) - 1
+  if index >= s[1] and log_at(log, index) == stamp then
+    local held = units_from(log, index) - units_from(log, index + 1)
     add_units(s, index, -min(units, held))
   end
 end
 
 local function wait(s, _, window, level)
-  local excess, index, last = s[2] - level, s[1], log_last(s)
+  local log = s.log
+  local excess, index, last = s[2] - level, s[1], log_last(log)
   if excess <= 0 then
     return 0
   end
-  local newest, units = log_at(s, last)
+  local newest, units = log_at(log, last)
   if units > level then
     return newest + window - now
   end
-  units = units_at(s, index)
+  units = units_at(log, index)
   while units < excess and index + span(index) <= last do
     excess, index = excess - units, index + span(index)
-    units = units_at(s, index)
+    units = units_at(log, index)
   end
   local half = span(index) / 2
   while half >= 1 do
     if index + half <= last then
-      local later = units_at(s, index + half)
+      local later = units_at(log, index + half)
       units = units - later
       if units < excess then
         excess, index, units = excess - units, index + half, later
@@ -99,7 +108,7 @@ local function wait(s, _, window, level)
     end
     half = half / 2
   end
-  return log_at(s, index) + window - now
+  return log_at(log, index) + window - now
 end
 
 return advance, take, refund, wait

@@ -6,19 +6,20 @@ import (
 	"encoding/json"
 	"errors"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/golang-jwt/jwt/v5"
-	lru "github.com/hashicorp/golang-lru/v2"
+	"github.com/hashicorp/golang-lru/v2/simplelru"
 )
 
 const (
 	// MaxSize is the longest token that is read, in bytes.
 	MaxSize = 16 << 10
 
-	// The cache holds this many tokens at most, and only those of a usual size.
-	cacheSize     = 10_000
-	maxCachedSize = 4 << 10
+	// The cache holds the claims of this many tokens, and bytes of tokens, at most.
+	cacheEntries = 100_000
+	cacheBytes   = 32 << 20
 )
 
 // Options configure a [Verifier]. With no Secret, PublicKey or KeySet it does
@@ -38,11 +39,17 @@ type Verifier struct {
 	validator *jwt.Validator
 	key       jwt.VerificationKey // nil with a key set, or without verification
 	keySet    *KeySet
-	cache     *lru.Cache[[sha256.Size]byte, verified]
+
+	mu          sync.Mutex
+	cache       *simplelru.LRU[tokenID, verified]
+	cachedBytes int
 }
+
+type tokenID [sha256.Size]byte
 
 type verified struct {
 	claims  Claims
+	size    int
 	expires time.Time // zero for never
 	keys    *keys     // of the key set, when the token passed
 }
@@ -61,7 +68,8 @@ func NewVerifier(options Options) (*Verifier, error) {
 	}
 	checks := []jwt.ParserOption{jwt.WithValidMethods(methods), jwt.WithJSONNumber(), jwt.WithIssuer(options.Issuer), jwt.WithAudience(options.Audiences...)}
 	v.parser, v.validator = jwt.NewParser(checks...), jwt.NewValidator(checks...)
-	v.cache, _ = lru.New[[sha256.Size]byte, verified](cacheSize) // only a size below 1 fails
+	evicted := func(_ tokenID, entry verified) { v.cachedBytes -= entry.size }
+	v.cache, _ = simplelru.NewLRU(cacheEntries, evicted) // only a size below 1 fails
 	return v, nil
 }
 
@@ -83,43 +91,56 @@ func (v *Verifier) Verify(token string) Claims {
 	if token == "" || len(token) > MaxSize {
 		return nil
 	}
-	var current *keys
-	if v.keySet != nil {
-		current = v.keySet.current()
-	}
-	id := sha256.Sum256([]byte(token))
-	if known, ok := v.cache.Get(id); ok && known.keys == current && (known.expires.IsZero() || time.Now().Before(known.expires)) {
-		return known.claims
-	}
-
 	claims := jwt.MapClaims{}
-	if v.parse(token, claims, current) != nil {
-		return nil
-	}
-	if len(token) <= maxCachedSize {
-		entry := verified{claims: Claims(claims), keys: current}
-		if expires, _ := claims.GetExpirationTime(); expires != nil {
-			entry.expires = expires.Time
-		}
-		v.cache.Add(id, entry)
-	}
-	return Claims(claims)
-}
-
-func (v *Verifier) parse(token string, claims jwt.MapClaims, current *keys) error {
 	if v.key == nil && v.keySet == nil {
-		if _, _, err := v.parser.ParseUnverified(token, claims); err != nil {
-			return err
+		// Anyone can make such tokens, and there is no signature to save, so they stay out of the cache.
+		if _, _, err := v.parser.ParseUnverified(token, claims); err != nil || v.validator.Validate(claims) != nil {
+			return nil
 		}
-		return v.validator.Validate(claims)
+		return Claims(claims)
 	}
-	_, err := v.parser.ParseWithClaims(token, claims, func(t *jwt.Token) (any, error) {
+
+	id, entry := sha256.Sum256([]byte(token)), verified{claims: Claims(claims), size: len(token)}
+	if v.keySet != nil {
+		entry.keys = v.keySet.current()
+	}
+	if known := v.recall(id, entry.keys); known != nil {
+		return known
+	}
+	if _, err := v.parser.ParseWithClaims(token, claims, func(t *jwt.Token) (any, error) {
 		if v.keySet != nil {
-			return v.keySet.candidates(current, t), nil
+			return v.keySet.candidates(entry.keys, t), nil
 		}
 		return v.key, nil
-	})
-	return err
+	}); err != nil {
+		return nil
+	}
+	if expires, _ := claims.GetExpirationTime(); expires != nil {
+		entry.expires = expires.Time
+	}
+	v.remember(id, entry)
+	return entry.claims
+}
+
+// recall returns the claims of a token that passed under the same keys, and has not expired since.
+func (v *Verifier) recall(id tokenID, current *keys) Claims {
+	v.mu.Lock()
+	known, _ := v.cache.Get(id)
+	v.mu.Unlock()
+	if known.keys != current || !known.expires.IsZero() && !time.Now().Before(known.expires) {
+		return nil
+	}
+	return known.claims
+}
+
+func (v *Verifier) remember(id tokenID, entry verified) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.cache.Remove(id)
+	v.cache.Add(id, entry)
+	for v.cachedBytes += entry.size; v.cachedBytes > cacheBytes; {
+		v.cache.RemoveOldest()
+	}
 }
 
 // Claims are a token's claims. They are shared, and must not be changed.

@@ -63,12 +63,12 @@ func (s *shard) saveRecord(at *place, c *engine.Claim, r *engine.Record, now int
 }
 
 func (s *shard) load(e *entry, cell *engine.Cell) {
-	*cell = engine.Cell{}
 	if e == nil {
+		*cell = engine.Cell{}
 		return
 	}
-	cell.A, cell.B, cell.C, cell.D, cell.Since = e.a, e.b, e.c, e.d, e.since
-	if e.hasLog {
+	cell.A, cell.B, cell.C, cell.D, cell.Since, cell.Changed = e.a, e.b, e.c, e.d, e.since, false
+	if e.hasLog { // otherwise save has left it nil
 		cell.Log = s.logs[e.id()].log
 	}
 }

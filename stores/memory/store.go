@@ -100,9 +100,8 @@ type place struct {
 
 // locate digests a key. The seeds are secret, so nobody can choose keys that collide.
 func (s *Store) locate(p *engine.Policy, key string) place {
-	fingerprint := p.Fingerprint()
-	first := maphash.String(s.seeds[0], key) ^ fingerprint[0]
-	second := maphash.String(s.seeds[1], key) ^ fingerprint[1]
+	first := maphash.String(s.seeds[0], key) ^ p.Fingerprint().High
+	second := maphash.String(s.seeds[1], key) ^ p.Fingerprint().Low
 	return place{id: cellID{hash: first, check: uint16(second)}, shard: uint8(second >> 16)}
 }
 
@@ -131,10 +130,10 @@ func (s *Store) Take(_ context.Context, claims []engine.Claim, decisions []engin
 		s.shards[number].Lock()
 	}
 
-	now := s.clock.now()
 	for i := range claims {
 		s.shards[places[i].shard].loadRecord(&places[i], claims[i].Policy, &records[i])
 	}
+	now := s.clock.now()
 	engine.Decide(claims, records, now, decisions)
 	grew := false
 	for i := range claims {

@@ -64,8 +64,8 @@ func (s *shard) sweep(second uint32) bool {
 			s.earliest = min(s.earliest, e.expires)
 		}
 		if position%sweepStep == 0 {
-			s.Unlock()
-			s.Lock() //nolint:staticcheck // the gap is the point
+			s.Unlock() // a waiting request gets its turn
+			s.Lock()
 		}
 	}
 	return true

@@ -31,7 +31,7 @@ const chunkSize = 32
 type table struct {
 	// A slot is 0, or the top 8 bits of an entry's hash and its position plus 1.
 	index  []uint32
-	chunks []*[chunkSize]entry
+	chunks [][]entry // a pointer to an array would cost a cache miss for its nil check
 	count  int
 }
 
@@ -84,7 +84,7 @@ func (t *table) insert(id cellID) *entry {
 		t.reindex()
 	}
 	if t.count == len(t.chunks)*chunkSize {
-		t.chunks = append(t.chunks, new([chunkSize]entry))
+		t.chunks = append(t.chunks, make([]entry, chunkSize))
 	}
 	e := t.at(t.count)
 	*e = entry{hash: id.hash, check: id.check}

@@ -31,7 +31,7 @@ type cluster struct {
 }
 
 // route returns the lane of the server that holds a client's keys.
-func (s *Store) route(d digest, deadline time.Time) (*lane, error) {
+func (s *Store) route(d digest, deadline instant) (*lane, error) {
 	c := s.cluster
 	if c == nil {
 		return s.only, nil
@@ -42,7 +42,7 @@ func (s *Store) route(d digest, deadline time.Time) (*lane, error) {
 			return nil, err
 		}
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, deadline)
+		ctx, cancel = until(ctx, deadline)
 		defer cancel()
 	}
 	primary, err := s.primaryOf(ctx, d)
@@ -110,7 +110,7 @@ func (s *Store) survey(ctx context.Context) error {
 			delete(c.lanes, l.client)
 			c.mu.Unlock()
 			l.stop()
-			s.recover(l.name, &l.health)
+			s.heal(l.name, &l.health)
 		}
 		reported = reported || l.ailment.Load() != nil
 	}
@@ -128,7 +128,7 @@ func (s *Store) refreshSlots() {
 
 // takeBySlot takes claims with different keys, one key after another. If one
 // refuses, the rest are only checked and the earlier ones are given back.
-func (s *Store) takeBySlot(ctx context.Context, deadline time.Time, claims []engine.Claim, decisions []engine.Decision) error {
+func (s *Store) takeBySlot(ctx context.Context, deadline instant, claims []engine.Claim, decisions []engine.Decision) error {
 	var failure error
 	op := opTake
 	steps := slotSteps(claims)
@@ -138,8 +138,8 @@ func (s *Store) takeBySlot(ctx context.Context, deadline time.Time, claims []eng
 			stepClaims[i] = claims[position]
 		}
 		// A shard that stalls must leave time for the others.
-		share := time.Until(deadline) / time.Duration(min(2, len(steps)-n))
-		failure = cmp.Or(s.take(ctx, op, time.Now().Add(share), stepClaims, stepDecisions), failure)
+		share := (deadline - monotonic()) / time.Duration(min(2, len(steps)-n))
+		failure = cmp.Or(s.take(ctx, op, monotonic()+share, stepClaims, stepDecisions), failure)
 		for i, position := range step {
 			decisions[position] = stepDecisions[i]
 		}
@@ -178,7 +178,7 @@ func slotSteps(claims []engine.Claim) (steps [][]int) {
 
 // giveBack refunds what the claims were charged. It waits until the deadline at
 // most, but the refunds go ahead after that.
-func (s *Store) giveBack(ctx context.Context, deadline time.Time, claims []engine.Claim, decisions []engine.Decision) {
+func (s *Store) giveBack(ctx context.Context, deadline instant, claims []engine.Claim, decisions []engine.Decision) {
 	done, refunds := make(chan struct{}, len(claims)), 0
 	for i := range claims {
 		if adjustment, charged := engine.Undo(claims[i], &decisions[i]); charged {
@@ -192,7 +192,7 @@ func (s *Store) giveBack(ctx context.Context, deadline time.Time, claims []engin
 	for ; refunds > 0; refunds-- {
 		select {
 		case <-done:
-		case <-time.After(time.Until(deadline)):
+		case <-time.After(deadline - monotonic()):
 			return
 		}
 	}

@@ -1,7 +1,20 @@
 -- Twin of engine/driver.go, for a batch. wire.go describes ARGV[1] and the
 -- reply. A twin is {logs, advance, take, refund, wait}.
 
-local input, output = ARGV[1], {}
+local input, output, byte = ARGV[1], {}, string.byte
+
+-- Returns what is left of a ban. If none runs, it starts one of a given length.
+local function ban_left(key, length)
+  if not (length or cells[key] or stored[key]) then
+    return 0
+  end
+  local cell = cells[key] or decode(key, false, 0)
+  cells[key] = cell
+  if length and cell[1] <= now then
+    cell[1], cell[6] = now + length, now + length
+  end
+  return max(0, cell[1] - now)
+end
 
 -- Decides the claim at an offset and, through recursion, the rest of its
 -- request. The request stands for count identical ones. Returns whether they
@@ -14,19 +27,17 @@ local function decide(offset, slot, count, admit, inspect)
   local cell, used, must_save, room, banned_for = false, 0, false, false, 0
 
   if burst > 0 then
-    cell = inspect and decode(key, twin[1]) or cells[key] or load(key, twin[1])
+    cell = not inspect and cells[key] or decode(key, twin[1], window)
+    if not inspect then
+      cells[key] = cell
+    end
     used, must_save = twin[2](cell, limit, window)
     if used == 0 then
       cell[5] = now
     end
     room = need == 0 or need <= burst - used
     if ban > 0 then
-      local ban_cell = cells[ban_key] or load(ban_key)
-      banned_for = max(0, ban_cell[1] - now)
-      if banned_for == 0 and not room and reserve == 0 and not inspect then
-        ban_cell[1], banned_for = now + ban, ban
-        change(ban_key, ban_cell, now + ban)
-      end
+      banned_for = ban_left(ban_key, not room and reserve == 0 and not inspect and ban)
     end
   end
   local fits = room and banned_for == 0
@@ -50,8 +61,8 @@ local function decide(offset, slot, count, admit, inspect)
       wait = twin[5](cell, limit, window, burst - need)
     end
     reset = twin[5](cell, limit, window, 0)
-    if must_save and not inspect then
-      change(key, cell, now + reset)
+    if must_save then
+      cell[6] = now + reset
     end
   end
   if not admit then
@@ -67,7 +78,8 @@ local function apply(offset, slot)
   local twin = twins[algorithm]
 
   local function amend(at, given_back, taken)
-    local cell = cells[at] or load(at, twin[1])
+    local cell = cells[at] or decode(at, twin[1], window)
+    cells[at] = cell
     local used, must_save = twin[2](cell, limit, window)
     if given_back > 0 and used > 0 and stamp >= cell[5] then
       twin[4](cell, limit, window, stamp, given_back)
@@ -82,18 +94,14 @@ local function apply(offset, slot)
       new_stamp, used, must_save = twin[3](cell, limit, window, taken), used + taken, true
     end
     if must_save then
-      change(at, cell, now + twin[5](cell, limit, window, 0))
+      cell[6] = now + twin[5](cell, limit, window, 0)
     end
     return used, new_stamp
   end
 
   local _, new_stamp = amend(key, refund, charge)
   if settled > 0 and ban > 0 and amend(tally_key, 0, settled) >= burst then
-    local ban_cell = cells[ban_key] or load(ban_key)
-    if ban_cell[1] <= now then
-      ban_cell[1] = now + ban
-      change(ban_key, ban_cell, now + ban)
-    end
+    ban_left(ban_key, ban)
   end
   output[slot] = pack('<dddddd', 1, 0, 0, 0, 0, new_stamp)
   return following
@@ -102,7 +110,8 @@ end
 local function run()
   local offset, size, slot = 1, #input, 1
   while offset <= size do
-    local operation, claims, count, start = unpack_from('<BBH', input, offset)
+    local operation, claims, low, high = byte(input, offset, offset + 3)
+    local count, start = low + 256 * high, offset + 4
     if operation == 3 then
       offset, slot = apply(start, slot), slot + 1
     else

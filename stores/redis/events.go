@@ -32,8 +32,8 @@ type Event struct {
 
 // notice reports an event, unless one of its kind went out within a minute.
 func (s *Store) notice(event Event) {
-	now, quiet := int64(time.Since(processStart)), &s.quietUntil[event.Kind]
-	if until := quiet.Load(); now >= until && quiet.CompareAndSwap(until, now+int64(time.Minute)) {
+	now, quiet := int64(monotonic()), &s.quietUntil[event.Kind]
+	if end := quiet.Load(); now >= end && quiet.CompareAndSwap(end, now+int64(time.Minute)) {
 		s.options.OnEvent(event)
 	}
 }

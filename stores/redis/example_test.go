@@ -24,7 +24,7 @@ func Example() {
 	limiter := engine.Limiter{Store: store, OnFailure: engine.FailLocal, Local: memory.New(memory.Options{})}
 
 	for range 2 {
-		decision, err := limiter.Allow(context.Background(), policy.Claim("alice", 1))
+		decision, err := limiter.Allow(context.Background(), policy, "alice", 1)
 		fmt.Println("allowed:", decision.Allowed, "Redis failed:", err != nil)
 	}
 	if err := store.Close(); err != nil {

@@ -130,7 +130,7 @@ func TestLostReplyIsNotRetried(t *testing.T) {
 }
 
 // blocked returns a store whose one connection is stalled, with a number of requests waiting.
-func blocked(t *testing.T, ctx context.Context, claim engine.Claim, waiting int) (store *observed, resume func() []error) {
+func blocked(ctx context.Context, t *testing.T, claim engine.Claim, waiting int) (store *observed, resume func() []error) {
 	store, proxy := behindProxy(t, Options{Timeout: patient, PoolSize: 1})
 	store.must(t, claim.Policy.Claim("warm", 0))
 	proxy.SetFault(redistest.Stall)
@@ -159,7 +159,7 @@ func blocked(t *testing.T, ctx context.Context, claim engine.Claim, waiting int)
 func TestRequestsThatGaveUpAreNotSent(t *testing.T) {
 	ctx, hangUp := context.WithCancel(t.Context())
 	p := policy(t, engine.FixedWindow{}, 100)
-	store, resume := blocked(t, ctx, p.Claim("key", 1), 20)
+	store, resume := blocked(ctx, t, p.Claim("key", 1), 20)
 	hangUp()
 	errs := resume()
 	testenv.Equal(t, "dropped", len(errs) >= 20 && errors.Is(errs[0], context.Canceled), true)
@@ -169,7 +169,7 @@ func TestRequestsThatGaveUpAreNotSent(t *testing.T) {
 
 func TestFullQueueIsNoOutage(t *testing.T) {
 	p := policy(t, engine.FixedWindow{}, 1e6)
-	store, resume := blocked(t, t.Context(), p.Claim("key", 1), maxQueue)
+	store, resume := blocked(t.Context(), t, p.Claim("key", 1), maxQueue)
 	for range 100 {
 		_, err := store.allow(t, p.Claim("key", 1))
 		testenv.Equal(t, "overloaded", errors.Is(err, engine.ErrOverloaded), true)
@@ -246,7 +246,7 @@ func (f fragile) Traits() engine.Traits {
 
 func TestOneBadRequestFailsAlone(t *testing.T) {
 	p := policy(t, fragile{}, 1e6)
-	store, resume := blocked(t, t.Context(), p.Claim("key", 1), 10)
+	store, resume := blocked(t.Context(), t, p.Claim("key", 1), 10)
 	failure := make(chan error)
 	go func() {
 		_, err := store.allow(t, p.Claim("other", 13))

@@ -23,7 +23,7 @@ const (
 // one connection can break alone: it only brings the next probe forward.
 type health struct {
 	ailment    atomic.Pointer[ailment] // nil while the server is well
-	lastAnswer atomic.Int64            // since processStart
+	lastAnswer atomic.Int64            // an instant
 	suspicion  chan error
 }
 
@@ -34,8 +34,6 @@ type ailment struct {
 	// that only refuses writes, which can still refuse requests.
 	down error
 }
-
-var processStart = time.Now()
 
 func newHealth() health {
 	return health{suspicion: make(chan error, 1)}
@@ -49,12 +47,11 @@ func (h *health) downError() error {
 }
 
 func (h *health) answered() {
-	h.lastAnswer.Store(int64(time.Since(processStart)))
+	h.lastAnswer.Store(int64(monotonic()))
 }
 
-func (h *health) answeredSince(t time.Time) bool {
-	last := h.lastAnswer.Load()
-	return last != 0 && last > int64(t.Sub(processStart))
+func (h *health) answeredSince(t instant) bool {
+	return h.lastAnswer.Load() > int64(max(t, 0))
 }
 
 // suspect asks for a probe. If that passes, a non-nil err is reported on its own.
@@ -77,7 +74,7 @@ func starved(timeout time.Duration) bool {
 func (s *Store) watch(ctx context.Context, name string, h *health, probe func(context.Context) error) {
 	var suspicion error
 	for {
-		start := time.Now()
+		start := monotonic()
 		// Each step has the timeout, but a new connection takes several steps.
 		probeCtx, cancel := context.WithTimeout(ctx, s.options.dialTimeout()+2*s.options.Timeout)
 		err := probe(probeCtx)
@@ -88,7 +85,8 @@ func (s *Store) watch(ctx context.Context, name string, h *health, probe func(co
 
 		switch {
 		case err == nil:
-			if s.recover(name, h); suspicion != nil {
+			s.heal(name, h)
+			if suspicion != nil {
 				s.notice(Event{Kind: CallFailed, Server: name, Err: suspicion})
 			}
 		case errors.Is(err, errUnsaved):
@@ -124,7 +122,7 @@ func (s *Store) sicken(name string, h *health, a *ailment) {
 	}
 }
 
-func (s *Store) recover(name string, h *health) {
+func (s *Store) heal(name string, h *health) {
 	if h.ailment.Swap(nil) != nil {
 		s.options.OnEvent(Event{Kind: Up, Server: name})
 	}

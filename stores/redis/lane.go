@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	goredis "github.com/redis/go-redis/v9"
@@ -12,14 +13,11 @@ import (
 )
 
 const (
-	// A batch holds Redis up for a millisecond or two at most, and its keys
-	// stay well below the 8,000 values that Lua can unpack.
+	// A batch holds Redis up for a few milliseconds at most, and its keys stay
+	// well below the 8,000 values that Lua can unpack.
 	maxBatchClaims = 512
 
 	maxQueue = 16384
-
-	// With two batches in flight, Redis works on one while Go handles the other.
-	minFlights = 2
 )
 
 var (
@@ -38,10 +36,12 @@ type lane struct {
 	stop   context.CancelFunc
 	health
 
-	mu      sync.Mutex
+	mu sync.Mutex
+	watchdog
 	queue   []*request
 	flights int // batches in flight
 	aboard  int // requests in them
+	crowd   int // the most requests lately under way at once
 }
 
 // do runs a request, and returns by its deadline.
@@ -57,6 +57,7 @@ func (l *lane) do(r *request) error {
 		return errQueueFull
 	}
 	l.queue = append(l.queue, r)
+	l.watchDeadline(r)
 	batch := l.board()
 	l.mu.Unlock()
 
@@ -68,32 +69,26 @@ func (l *lane) do(r *request) error {
 	if batch != nil {
 		go l.fly(batch)
 	}
-	if !r.wait() {
-		return l.explain(r, errTimeout)
-	}
-	if r.err != nil {
-		return l.explain(r, r.err)
-	}
-	return nil
+	return l.explain(r, r.wait())
 }
 
 // board takes the next batch from the queue, or returns nil if it is better to
-// wait. A further batch goes once it is as large as those in flight: so a few
-// callers never wait for each other's round trips, and many share a few calls.
+// wait for a flight to land. While there are connections for all, each request
+// goes at once. A larger crowd goes in halves, so that Redis works on one while
+// Go handles the other.
 func (l *lane) board() []*request {
-	waiting := len(l.queue)
-	if waiting == 0 || l.flights >= l.store.options.PoolSize ||
-		l.flights >= minFlights && waiting*l.flights < l.aboard {
+	waiting, connections := len(l.queue), l.store.options.PoolSize
+	l.crowd = max(l.crowd, waiting+l.aboard)
+	tooFew := l.crowd > connections && waiting < min(l.crowd, maxBatchClaims)/2
+	if waiting == 0 || l.flights >= connections || l.flights > 0 && tooFew {
 		return nil
 	}
 	size := 0
 	for claims := 0; size < waiting && claims < maxBatchClaims; size++ {
 		claims += len(l.queue[size].claims)
 	}
-	batch := append([]*request(nil), l.queue[:size]...)
-	left := copy(l.queue, l.queue[size:])
-	clear(l.queue[left:])
-	l.queue = l.queue[:left]
+	batch := slices.Clone(l.queue[:size])
+	l.queue = slices.Delete(l.queue, 0, size)
 	l.flights++
 	l.aboard += size
 	return batch
@@ -105,6 +100,7 @@ func (l *lane) land(size int) []*request {
 	defer l.mu.Unlock()
 	l.flights--
 	l.aboard -= size
+	l.crowd -= (l.crowd + 15) / 16
 	return l.board()
 }
 
@@ -117,11 +113,11 @@ func (l *lane) fly(batch []*request) {
 
 // explain tells a timeout that comes of load from one that comes of the server.
 func (l *lane) explain(r *request, err error) error {
-	if !errors.Is(err, errTimeout) {
+	if err == nil || !errors.Is(err, errTimeout) {
 		return err
 	}
 	timeout := l.store.options.Timeout
-	if l.answeredSince(r.deadline.Add(-timeout/2)) || starved(timeout) {
+	if l.answeredSince(r.deadline-timeout/2) || starved(timeout) {
 		l.store.notice(Event{Kind: Overloaded, Server: l.name, Err: errBacklog})
 		return errBacklog
 	}

@@ -2,98 +2,111 @@
 -- its own key, so a short log costs no further command. Older pages are fields
 -- of a hash under the next key in KEYS, and are read when needed.
 --
--- A cell's log is s[7], the newest page; s[8], the number of entries before
--- it; s[9], the first page in the hash; s[10], the first page still wanted;
--- and s[11], the hash's name.
+-- A log is {newest page, entries before that page, first page in the hash,
+-- first page still wanted, the hash's name}. A page has 32 entries of 14 bytes.
 
-local function old_page(s, number)
-  s.pages = s.pages or {}
-  local page = s.pages[number]
+local function old_page(log, number)
+  log.pages = log.pages or {}
+  local page = log.pages[number]
   if not page then
-    page = redis.pcall('HGET', s[11], string.format('%d', number))
+    page = redis.pcall('HGET', log[5], format('%d', number))
     if type(page) ~= 'string' or #page ~= 32 * 14 then
       page = string.rep('\0', 32 * 14) -- evicted or overwritten: it reads as long expired
     end
-    s.pages[number] = page
+    log.pages[number] = page
   end
   return page
 end
 
-local function set_old_page(s, number, page)
-  s.pages, s.changed = s.pages or {}, s.changed or {}
-  s.pages[number], s.changed[number] = page, true
+local function set_old_page(log, number, page)
+  log.pages, log.changed = log.pages or {}, log.changed or {}
+  log.pages[number], log.changed[number] = page, true
 end
 
-local function log_last(s)
-  return s[8] + #s[7] / 14
+local function log_last(log)
+  return log[2] + #log[1] / 14
 end
 
--- Returns the time and the units of an entry.
-local function log_at(s, index)
-  local page = index > s[8] and s[7] or old_page(s, floor((index - 1) / 32))
-  local time, units = unpack_from('<I7I7', page, (index - 1) % 32 * 14 + 1)
-  return time, units
+-- Returns the time and the units of an entry, and a third value to be ignored.
+local function log_at(log, index)
+  local page = index > log[2] and log[1] or old_page(log, floor((index - 1) / 32))
+  return unpack_from('<I7I7', page, (index - 1) % 32 * 14 + 1)
 end
 
-local function log_set(s, index, time, units)
+local function log_set(log, index, time, units)
   local number, offset = floor((index - 1) / 32), (index - 1) % 32 * 14
-  local page = index > s[8] and s[7] or old_page(s, number)
+  local page = index > log[2] and log[1] or old_page(log, number)
   page = page:sub(1, offset) .. pack('<I7I7', time, units) .. page:sub(offset + 15)
-  if index > s[8] then
-    s[7] = page
+  if index > log[2] then
+    log[1] = page
   else
-    set_old_page(s, number, page)
+    set_old_page(log, number, page)
   end
 end
 
-local function log_append(s, time, units)
-  if #s[7] == 32 * 14 then
-    set_old_page(s, s[8] / 32, s[7])
-    s[7], s[8] = '', s[8] + 32
+local function log_append(log, time, units)
+  if #log[1] == 32 * 14 then
+    set_old_page(log, log[2] / 32, log[1])
+    log[1], log[2] = '', log[2] + 32
   end
-  s[7] = s[7] .. pack('<I7I7', time, units)
+  log[1] = log[1] .. pack('<I7I7', time, units)
 end
 
-local function log_drop(s, before)
-  s[10] = min(floor((before - 1) / 32), s[8] / 32)
-end
-
--- Makes a cell with a log, from the words and what follows them in the key.
-function log_open(a, b, c, d, since, stored, offset, hash)
-  local before, first, page = 0, 0, ''
-  if stored and #stored >= offset + 13 then
-    before, first = unpack_from('<I7I7', stored, offset)
-    page = stored:sub(offset + 14)
+local function log_drop(log, before)
+  if log[2] > 0 then
+    log[4] = min(floor((before - 1) / 32), log[2] / 32)
   end
-  return {a, b, c, d, since, false, page, before, first, first, hash}
 end
 
--- Saves the old pages, and returns what goes after the cell's words. It
--- deletes last, because Redis skips its memory check after a deletion, and only
--- a few pages at a time, so that a long log never stalls the server.
-function log_close(s, write, expiry)
-  local hash, first, wanted = s[11], s[9], s[10]
-  if s.changed then
-    for number in pairs(s.changed) do
+function log_open(value, hash)
+  if not value or #value < 58 then
+    return {'', 0, 0, 0, hash}
+  end
+  local before, first = unpack_from('<I7I7', value, 45)
+  return {value:sub(59), before, first, first, hash}
+end
+
+local trims = {}
+
+-- Saves the old pages, and returns what follows the cell's words.
+function log_save(log, expiry, extend)
+  local first, wanted, hash = log[3], log[4], log[5]
+  if log.changed then
+    for number in pairs(log.changed) do
       if number >= wanted then
-        write('HSET', hash, string.format('%d', number), s.pages[number])
+        local reply = redis.pcall('HSET', hash, format('%d', number), log.pages[number])
+        if type(reply) == 'table' then
+          if tostring(reply.err):find('WRONGTYPE') then
+            call('UNLINK', hash)
+          end
+          call('HSET', hash, format('%d', number), log.pages[number])
+        end
+        extend = true
       end
     end
   end
-  local trim
-  if s[8] > first * 32 then
+  if extend and log[2] > wanted * 32 or first < wanted then
+    local last = min(wanted, first + 64) - 1
+    trims[#trims + 1], first = {hash, extend and expiry, first, last}, last + 1
+  end
+  return pack('<I7I7', log[2], first) .. log[1]
+end
+
+-- Runs after all other writes, because Redis skips its memory check once a
+-- script has changed anything. It deletes only a few pages at a time, so that a
+-- long log never stalls the server.
+function log_trim()
+  for _, trim in ipairs(trims) do
+    local hash, expiry, first, last = unpack(trim)
+    if expiry then
+      call('PEXPIREAT', hash, format('%d', expiry))
+    end
     local dead = {}
-    while first < wanted and #dead < 64 do
-      dead[#dead + 1], first = string.format('%d', first), first + 1
+    for number = first, last do
+      dead[#dead + 1] = format('%d', number)
     end
-    trim = function()
-      if s[8] > wanted * 32 then
-        call('PEXPIREAT', hash, expiry)
-      end
-      if dead[1] then
-        redis.pcall('HDEL', hash, unpack(dead))
-      end
+    if dead[1] then
+      redis.pcall('HDEL', hash, unpack(dead))
     end
   end
-  return pack('<I7I7', s[8], first) .. s[7], trim
 end

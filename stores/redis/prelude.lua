@@ -1,7 +1,7 @@
 -- What every twin of an algorithm may use, beside the functions of log.lua.
 
 local floor, min, max = math.floor, math.min, math.max
-local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
+local call, format, pack, unpack_from = redis.call, string.format, struct.pack, struct.unpack
 
 local horizon = 3153600000000000
 
@@ -44,4 +44,5 @@ local function muldiv(a, b, c, d)
   return quotient, remainder
 end
 
-local log_open, log_close
+-- log.lua defines these, in a script whose twins keep logs.
+local log_open, log_save, log_trim

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"time"
+	"sync/atomic"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
 )
@@ -27,22 +27,24 @@ type request struct {
 	stamp, refund, charge, settled int64 // of an adjustment
 
 	ctx      context.Context
-	deadline time.Time
+	deadline instant
 
-	// finish hands readings and err back to the caller.
 	readings []engine.Reading
 	err      error
-	done     chan struct{}
 
-	timer     *time.Timer
+	ticket    uint64        // counts the uses of this memory
+	open      atomic.Uint64 // the ticket, until the request is finished or abandoned
+	done      chan bool     // whether it was finished
 	abandoned bool
 }
 
-var requests = sync.Pool{New: func() any { return &request{done: make(chan struct{}, 1)} }}
+var requests = sync.Pool{New: func() any { return &request{done: make(chan bool, 1)} }}
 
-func newRequest(ctx context.Context, op operation, deadline time.Time) *request {
+func newRequest(ctx context.Context, op operation, deadline instant) *request {
 	r := requests.Get().(*request)
 	r.op, r.ctx, r.deadline, r.claims = op, ctx, deadline, r.claims[:0]
+	r.ticket++
+	r.open.Store(r.ticket)
 	return r
 }
 
@@ -63,36 +65,26 @@ func (r *request) check() error {
 	return nil
 }
 
+// finish hands the readings and an error to the caller, if it still waits.
 func (r *request) finish(err error) {
 	r.err = err
-	r.done <- struct{}{}
+	if r.open.CompareAndSwap(r.ticket, 0) {
+		r.done <- true
+	}
 }
 
-// wait reports whether the request finished by its deadline.
-func (r *request) wait() bool {
-	select {
-	case <-r.done:
-		return true
-	default:
+// abandon ends the wait of a ticket's caller, if it has not ended.
+func (r *request) abandon(ticket uint64) {
+	if r.open.CompareAndSwap(ticket, 0) {
+		r.done <- false
 	}
-	if r.timer == nil {
-		r.timer = time.NewTimer(time.Until(r.deadline))
-	} else {
-		r.timer.Reset(time.Until(r.deadline))
+}
+
+func (r *request) wait() error {
+	if r.abandoned = !<-r.done; r.abandoned {
+		return errTimeout
 	}
-	select {
-	case <-r.done:
-		r.timer.Stop()
-		return true
-	case <-r.timer.C:
-	}
-	select {
-	case <-r.done:
-		return true
-	default:
-		r.abandoned = true
-		return false
-	}
+	return r.err
 }
 
 func (r *request) release() {
@@ -104,10 +96,10 @@ func (r *request) release() {
 
 // stillWanted finishes the requests whose callers have given up, and returns the others.
 func stillWanted(batch []*request) []*request {
-	now := time.Now()
+	now := monotonic()
 	return slices.DeleteFunc(batch, func(r *request) bool {
 		err := r.ctx.Err()
-		if err == nil && !now.Before(r.deadline) {
+		if err == nil && now >= r.deadline {
 			err = errTimeout
 		}
 		if err != nil {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
 	"time"
 
 	goredis "github.com/redis/go-redis/v9"
@@ -16,7 +15,7 @@ func (l *lane) send(batch []*request) {
 	if batch = l.sendable(batch); len(batch) == 0 {
 		return
 	}
-	ctx, cancel := context.WithDeadline(context.Background(), lastDeadline(batch))
+	ctx, cancel := until(context.Background(), lastDeadline(batch))
 	defer cancel()
 
 	if l.store.cluster == nil || len(batch) == 1 {
@@ -47,8 +46,11 @@ func (l *lane) sendable(batch []*request) []*request {
 	return stillWanted(batch)
 }
 
-func lastDeadline(batch []*request) time.Time {
-	return slices.MaxFunc(batch, func(a, b *request) int { return a.deadline.Compare(b.deadline) }).deadline
+func lastDeadline(batch []*request) (last instant) {
+	for _, r := range batch {
+		last = max(last, r.deadline)
+	}
+	return last
 }
 
 // groupBySlot splits a batch by client key, and keeps the order within each.
@@ -114,7 +116,7 @@ func (l *lane) retry(group []*request) {
 			return
 		}
 		l.store.retries.Add(1)
-		ctx, cancel := context.WithDeadline(context.Background(), lastDeadline(group))
+		ctx, cancel := until(context.Background(), lastDeadline(group))
 		cmd := l.store.command(group, true)
 		cmd.SetErr(l.store.client.Process(ctx, cmd))
 		cancel()

@@ -98,7 +98,7 @@ func TestEveryKeyExpires(t *testing.T) {
 	var requests atomic.Int64
 	underLoad(func(n int64) {
 		limiter, claim := engine.Limiter{Store: store}, policies[n%5].Claim(fmt.Sprint(n%3), 1)
-		decision, _ := limiter.Allow(t.Context(), claim)
+		decision, _ := store.allow(t, claim)
 		_ = limiter.Hold(claim, decision).Settle(t.Context(), n%4)
 		requests.Add(1)
 	}, func() {
@@ -123,7 +123,7 @@ func TestForeignValuesReadAsNewKeys(t *testing.T) {
 	var clock storetest.Clock
 	server := redistest.Start(t)
 	store := open(t, Options{Addresses: []string{server.Addr}, Clock: clock.Now, Timeout: patient})
-	for _, command := range [][]any{{"set", "17"}, {"set", strings.Repeat("x", 39)}, {"rpush", "x"}, {"hset", "0", "x"}} {
+	for _, command := range [][]any{{"set", "17"}, {"set", strings.Repeat("x", 44)}, {"rpush", "x"}, {"hset", "0", "x"}} {
 		policies := fill(t, store, &clock)
 		for _, key := range server.Keys("*:api:*") {
 			server.Do("del", key)
@@ -146,18 +146,18 @@ func FuzzStoredState(f *testing.F) {
 	for algorithm := range uint8(len(policies)) {
 		for key, name := range recordKeys(DefaultKeyPrefix, digestOf("secret-key"), policies[algorithm]) {
 			f.Add(algorithm, uint8(key), true, []byte(server.Client.Get(f.Context(), name).Val()))
-			f.Add(algorithm, uint8(key), true, slices.Repeat([]byte{0x1f}, 39+14+2*14))
+			f.Add(algorithm, uint8(key), true, slices.Repeat([]byte{0x1f}, 44+14+2*14))
 		}
 	}
 	f.Fuzz(func(t *testing.T, algorithm, key uint8, sealed bool, value []byte) {
 		p := policies[int(algorithm)%len(policies)]
-		if sealed && len(value) >= 39 {
+		if sealed && len(value) >= 44 {
 			sum := 0.0
 			for word := range 5 {
 				sum += float64(binary.LittleEndian.Uint64(value[7*word:]) << 8 >> 8)
 			}
-			value = slices.Clone(value)
-			binary.LittleEndian.PutUint32(value[35:], uint32(uint64(sum+float64(len(value)))))
+			sum += float64(binary.LittleEndian.Uint64(value[35:]) << 16 >> 16)
+			value = slices.Concat(value[:41], binary.LittleEndian.AppendUint64(nil, uint64(sum+float64(len(value))))[:3], value[44:])
 		}
 		testenv.Check(t, server.Client.FlushAll(t.Context()).Err())
 		name := recordKeys(DefaultKeyPrefix, digestOf("victim"), p)[key%5]
@@ -172,8 +172,8 @@ func FuzzStoredState(f *testing.F) {
 		}
 		store.only.send(slices.Clone(batch))
 		for i, r := range batch {
-			if !r.wait() || r.err != nil && (i == 2 || !sealed) {
-				t.Fatalf("request %d: %v", i, r.err)
+			if err := r.wait(); err != nil && (i == 2 || !sealed) {
+				t.Fatalf("request %d: %v", i, err)
 			}
 		}
 		testenv.Equal(t, "the bystander's units", store.used(t, p, "bystander"), 1)

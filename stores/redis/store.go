@@ -13,7 +13,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 
@@ -102,7 +101,7 @@ func (s *Store) Health() error {
 // Retries returns how many calls were sent again because they had not run.
 func (s *Store) Retries() uint64 { return s.retries.Load() }
 
-func (s *Store) deadline() time.Time { return time.Now().Add(s.options.Timeout) }
+func (s *Store) deadline() instant { return monotonic() + s.options.Timeout }
 
 // do runs a request whose claims are all on one server.
 func (s *Store) do(r *request) error {
@@ -129,7 +128,7 @@ func (s *Store) Take(ctx context.Context, claims []engine.Claim, decisions []eng
 	return s.take(ctx, opTake, s.deadline(), claims, decisions)
 }
 
-func (s *Store) take(ctx context.Context, op operation, deadline time.Time, claims []engine.Claim, decisions []engine.Decision) error {
+func (s *Store) take(ctx context.Context, op operation, deadline instant, claims []engine.Claim, decisions []engine.Decision) error {
 	r := newRequest(ctx, op, deadline)
 	defer r.release()
 	for i := range claims {
@@ -139,7 +138,7 @@ func (s *Store) take(ctx context.Context, op operation, deadline time.Time, clai
 	if err == nil || errors.Is(err, errUnsaved) {
 		charged := false
 		for i := range claims {
-			claims[i].Interpret(r.readings[i], &decisions[i])
+			claims[i].Interpret(&r.readings[i], &decisions[i])
 			charged = charged || decisions[i].Stamp != 0
 		}
 		// A server that cannot write is still right about what needed no write.
@@ -172,7 +171,7 @@ func (s *Store) Inspect(ctx context.Context, claim engine.Claim) (engine.Decisio
 
 // Reset implements [engine.Store].
 func (s *Store) Reset(ctx context.Context, policy *engine.Policy, key string) error {
-	ctx, cancel := context.WithDeadline(ctx, s.deadline())
+	ctx, cancel := until(ctx, s.deadline())
 	defer cancel()
 	return s.client.Unlink(ctx, recordKeys(s.options.KeyPrefix, digestOf(key), policy)...).Err()
 }

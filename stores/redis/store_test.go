@@ -54,7 +54,9 @@ func (o *observed) seen(kind EventKind) (events []Event) {
 }
 
 func (o *observed) allow(t testing.TB, claim engine.Claim) (engine.Decision, error) {
-	return (&engine.Limiter{Store: o, OnFailure: engine.FailClosed}).Allow(t.Context(), claim)
+	decisions := make([]engine.Decision, 1)
+	_, err := (&engine.Limiter{Store: o, OnFailure: engine.FailClosed}).Take(t.Context(), []engine.Claim{claim}, decisions)
+	return decisions[0], err
 }
 
 // must returns a decision that has to be answered.

@@ -72,7 +72,7 @@ func (tr *trace) take() {
 	for range 1 + tr.IntN(3) {
 		these := []engine.Claim{tr.claim(tr.policies[0]), tr.claim(tr.policies[1])}[:1+tr.IntN(2)]
 		for range upTo(tr.Rand, 4) {
-			r := newRequest(tr.Context(), opTake, time.Time{})
+			r := newRequest(tr.Context(), opTake, 0)
 			for i := range these {
 				r.add(&these[i])
 			}
@@ -88,7 +88,7 @@ func (tr *trace) take() {
 		testenv.Check(tr, tr.inGo.Take(tr.Context(), these, decisions))
 		for i, want := range decisions {
 			var got engine.Decision
-			these[i].Interpret(batch[n].readings[i], &got)
+			these[i].Interpret(&batch[n].readings[i], &got)
 			if n+1 < len(batch) && slices.Equal(batch[n].claims, batch[n+1].claims) && got.Stamp != 0 {
 				got.ResetAfter = want.ResetAfter // merged requests all get that of the last
 			}

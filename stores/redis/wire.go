@@ -43,7 +43,7 @@ var errUnsaved = errors.New("the server refuses writes")
 
 type keyID struct {
 	digest      digest
-	fingerprint [2]uint64
+	fingerprint engine.Fingerprint
 	part        part
 }
 

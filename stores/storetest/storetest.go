@@ -105,9 +105,8 @@ func (b *bench) check(err error) {
 
 func (b *bench) take(claim engine.Claim) engine.Decision {
 	b.Helper()
-	decision, err := b.limiter.Allow(b.Context(), claim)
-	b.check(err)
-	return decision
+	_, decisions := b.takeAll(claim)
+	return decisions[0]
 }
 
 func (b *bench) takeAll(claims ...engine.Claim) (engine.Outcome, []engine.Decision) {

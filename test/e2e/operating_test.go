@@ -9,11 +9,12 @@ import (
 	"testing"
 	"time"
 
+	tracepb "go.opentelemetry.io/proto/otlp/trace/v1"
+	"google.golang.org/protobuf/proto"
+
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/adminapi"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/testcaddy"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/testenv"
-	tracepb "go.opentelemetry.io/proto/otlp/trace/v1"
-	"google.golang.org/protobuf/proto"
 )
 
 func TestMetricsOutliveReloadsAndIgnoreKeys(t *testing.T) {

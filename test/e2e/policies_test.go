@@ -261,10 +261,10 @@ func TestDryRunCountsWhatEnforcingWould(t *testing.T) {
 		refused := 0
 		for i := range 45 {
 			headers := []string{fmt.Sprint("User: ", i%4), fmt.Sprint("Cost: ", i%3)}
-			real, dry := n.Do("/real", headers...), n.Expect("200", "/dry", headers...)
-			testenv.Equal(t, "outcome", dry.Body, map[int]string{200: "allowed", 429: "dry_run"}[real.Status])
+			enforced, dry := n.Do("/real", headers...), n.Expect("200", "/dry", headers...)
+			testenv.Equal(t, "outcome", dry.Body, map[int]string{200: "allowed", 429: "dry_run"}[enforced.Status])
 			testenv.Equal(t, "the headers are the enforcing rule's", dry.Field("X-RateLimit-Remaining")+dry.Field("Retry-After"), fmt.Sprint(49-i))
-			if real.Status == http.StatusTooManyRequests {
+			if enforced.Status == http.StatusTooManyRequests {
 				refused++
 			}
 		}

@@ -1,0 +1,158 @@
+package e2e
+
+import (
+	"fmt"
+	"net/http"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/golang-jwt/jwt/v5"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/redistest"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/testcaddy"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/testenv"
+)
+
+const (
+	mainSite = "Host: example.com"
+	outsider = "X-Forwarded-For: 203.0.113.7"
+)
+
+// admits sends a request to the main site until it is refused, and checks how often it passed.
+func admits(t *testing.T, n *node, want int, request string, headers ...string) {
+	t.Helper()
+	n.Expect(strings.Repeat("200 ", want)+"429", request, append([]string{mainSite}, headers...)...)
+}
+
+func guessPasswords(t *testing.T, n *node, paths ...string) {
+	t.Helper()
+	n.Expect("200 200 200 200 200 200", "POST /login", mainSite, rightPassword)
+	statuses := testcaddy.Flood(60, 60, func(i int) response { return n.Do("POST "+paths[i%len(paths)], mainSite, wrongPassword) })
+	testenv.Equal(t, "guesses", fmt.Sprint(statuses), "map[401:5 429:55]")
+	n.Expect("429", "POST /login", mainSite, rightPassword)
+	n.Expect("200", "/", mainSite)
+}
+
+func byUser(t *testing.T, start func() *node) {
+	n := start()
+	for _, header := range []string{wrongPassword, "Remote-User: alice"} {
+		testenv.Equal(t, "the page stays protected", n.Expect("401", "/", mainSite, header).Body, "")
+	}
+	admits(t, n, 30, "/", rightPassword)
+	admits(t, n, 0, "/", rightPassword, outsider, "Remote-User: bob")
+}
+
+// recipes are the checks for the manual's recipes, by heading.
+var recipes = map[string]func(t *testing.T, start func() *node){
+	"Behind a CDN or proxy": func(t *testing.T, start func() *node) {
+		n := start()
+		admits(t, n, 100, "/", outsider)
+		admits(t, n, 0, "/", "X-Forwarded-For: 198.51.100.1, 203.0.113.7")
+		n.Expect("200", "/", mainSite, "X-Forwarded-For: 203.0.113.8")
+	},
+	"Exempting the LAN": func(t *testing.T, start func() *node) {
+		n := start()
+		admits(t, n, 100, "/", outsider)
+		n.Expect(strings.Repeat("200 ", 101)+"200", "/", mainSite, "X-Forwarded-For: 192.168.1.5")
+	},
+	"One snippet over many sites": func(t *testing.T, start func() *node) {
+		n := start()
+		admits(t, n, 100, "/")
+		n.Expect(strings.Repeat("200 ", 50)+"429", "/", "Host: api.example.com")
+	},
+	"By API key": func(t *testing.T, start func() *node) {
+		n := start()
+		admits(t, n, 60, "/", "X-Api-Key: real")
+		invented := testcaddy.Flood(300, 4, func(i int) response { return n.Do("/", mainSite, fmt.Sprint("X-Api-Key: ", i)) })
+		testenv.Equal(t, "invented keys", fmt.Sprint(invented), "map[200:240 429:60]")
+	},
+	"By tenant across nodes": func(t *testing.T, start func() *node) {
+		f, token := fleet{a: start(), b: start()}, bearer(hs256(t, jwt.MapClaims{"tenant": "one"}))
+		statuses := testcaddy.Flood(250, 1, func(i int) response { return f.node(i).Do("/", mainSite, token) })
+		testenv.Equal(t, "statuses", fmt.Sprint(statuses), "map[200:200 429:50]")
+		f.a.Expect("200", "/", mainSite, bearer(hs256(t, jwt.MapClaims{"tenant": "two"})))
+	},
+	"Plans with weighted endpoints": func(t *testing.T, start func() *node) {
+		n := start()
+		admits(t, n, 2, "/export", bearer(hs256(t, jwt.MapClaims{"sub": "alice", "plan": "free"})))
+		admits(t, n, 198, "/export", bearer(hs256(t, jwt.MapClaims{"sub": "alice", "plan": "pro"})))
+		admits(t, n, 4, "/search")
+	},
+	"By user after basic_auth":   byUser,
+	"By user after forward_auth": byUser,
+	"Login protection":           func(t *testing.T, start func() *node) { guessPasswords(t, start(), "/login") },
+	"Login protection beside try_files": func(t *testing.T, start func() *node) {
+		n := start()
+		testenv.Equal(t, "the path is rewritten", n.Do("/page", mainSite).Body, "/index.php")
+		guessPasswords(t, n, "/login", "//login", "/LOGIN", "/x/../login")
+	},
+	"A browser app with CORS": func(t *testing.T, start func() *node) {
+		n := start()
+		admits(t, n, 60, "/", "X-Api-Key: k")
+		for status, key := range map[string]string{"429": "k", "200": "other"} {
+			r := n.Expect(status, "/", mainSite, "X-Api-Key: "+key)
+			testenv.Equal(t, "origin", r.Field("Access-Control-Allow-Origin"), "https://app.example.com")
+			contains(t, r.Field("Access-Control-Expose-Headers"), "Retry-After")
+		}
+		n.Expect(strings.Repeat("200 ", 61)+"200", "OPTIONS /", mainSite, "Origin: https://app.example.com", "Access-Control-Request-Method: GET")
+	},
+	"A custom 429 page": func(t *testing.T, start func() *node) {
+		n := start()
+		admits(t, n, 10, "/")
+		r := n.Expect("429", "/", mainSite)
+		contains(t, r.Body, "Try again in "+r.Field("Retry-After")+" seconds")
+	},
+	"Trying a limit first": func(t *testing.T, start func() *node) {
+		n := start()
+		admits(t, n, 100, "/")
+		testenv.Equal(t, "would be refused", n.Metric(`requests_dry_run_total{rule="proposed"}`), 61)
+	},
+}
+
+// recipeApp is both the application and the service behind forward_auth.
+func recipeApp(w http.ResponseWriter, r *http.Request) {
+	w.Header().Set("Access-Control-Allow-Origin", "https://app.example.com")
+	if _, password, _ := r.BasicAuth(); password != "right" && (r.Method == http.MethodPost || r.URL.Path == "/verify") {
+		w.WriteHeader(http.StatusUnauthorized)
+		return
+	}
+	w.Header().Set("Remote-User", "alice")
+	_, _ = fmt.Fprint(w, r.URL.Path)
+}
+
+// localize points a recipe at this machine, and stretches its windows so that none ends during the test.
+func localize(t *testing.T, recipe string, n *node) string {
+	app, port := upstream(t, recipeApp), n.Addr[strings.IndexByte(n.Addr, ':'):]
+	recipe = regexp.MustCompile(`(?m)^(\S*example.com) \{`).ReplaceAllString(recipe, "http://${1}"+port+" {")
+	recipe = strings.NewReplacer(" 1m", " 366d", " 1d", " 366d", "app:8080", app, "auth:9091", app,
+		"192.0.2.0/24", "127.0.0.1", "/srv", filepath.Dir(testenv.WriteFile(t, "index.php", ""))).Replace(recipe)
+	global := "{\ndefault_bind 127.0.0.1\n"
+	if !strings.Contains(recipe, "servers {") {
+		global += "servers {\ntrusted_proxies static 127.0.0.1\n}\n"
+	}
+	if rest, hasGlobal := strings.CutPrefix(recipe, "{\n"); hasGlobal {
+		return global + rest
+	}
+	return global + "}\n" + recipe
+}
+
+func TestRecipes(t *testing.T) {
+	t.Parallel()
+	sections := strings.Split(readDoc(t, "docs/recipes.md"), "\n## ")[1:]
+	testenv.Equal(t, "recipes", len(sections), len(recipes))
+	env := docEnv(redistest.Start(t).Addr)
+	for _, section := range sections {
+		heading, _, _ := strings.Cut(section, "\n")
+		t.Run(heading, func(t *testing.T) {
+			t.Parallel()
+			testenv.Equal(t, "it has a check", recipes[heading] != nil, true)
+			recipes[heading](t, func() *node {
+				n := testcaddy.New(t)
+				n.Run("Caddyfile", localize(t, codeBlocks(section, "caddyfile")[0], n), env...)
+				return n
+			})
+		})
+	}
+}
