@@ -132,7 +132,7 @@ func (a *App) lookUp(r *http.Request, reset bool) (answer adminapi.Keys, err err
 	targets := group.targets(query.Key)
 	if len(targets) == 0 {
 		return answer, apiError(http.StatusBadRequest, "the key fits no key source of rule %q: "+
-			`give an IP address for ip, "global" for global, and one value for each placeholder of a key`, query.Rule)
+			`give one address for ip, "global" for global, and a separate value for each placeholder of a key`, query.Rule)
 	}
 	store, err := group.backend.acquire()
 	if err != nil {
@@ -142,15 +142,19 @@ func (a *App) lookUp(r *http.Request, reset bool) (answer adminapi.Keys, err err
 
 	answer.Rule = query.Rule
 	for _, t := range targets {
-		key, err := t.inspect(r.Context(), store, query.Limit)
-		if reset && err == nil {
-			// The local store may have stood in during an outage.
-			err = cmp.Or(store.Reset(r.Context(), t.rule.counters(), t.key.String()), a.local.Reset(r.Context(), t.rule.counters(), t.key.String()))
+		key, failure := t.inspect(r.Context(), store, query.Limit)
+		if reset {
+			// The local store stands in during an outage, so it is cleared even then.
+			policy, text := t.rule.counters(), t.key.String()
+			failure = cmp.Or(a.local.Reset(r.Context(), policy, text), store.Reset(r.Context(), policy, text), failure)
 		}
-		if err != nil {
-			return answer, apiError(http.StatusServiceUnavailable, "backend %q: %v", group.backend.name, err)
-		}
-		answer.Keys = append(answer.Keys, key)
+		answer.Keys, err = append(answer.Keys, key), cmp.Or(err, failure)
+	}
+	if err != nil && reset {
+		err = fmt.Errorf("%w; only what this node has counted locally was cleared", err)
+	}
+	if err != nil {
+		return answer, apiError(http.StatusServiceUnavailable, "backend %q: %v", group.backend.name, err)
 	}
 	return answer, nil
 }
@@ -164,7 +168,7 @@ type target struct {
 func (g *ruleGroup) targets(values []string) (targets []target) {
 	for _, r := range g.rules {
 		resolvers := r.resolvers
-		if r.onMissingKey == "ip" && r.mayLackKey() {
+		if r.onMissingKey == "ip" && r.mayLackKey {
 			resolvers = append(slices.Clip(resolvers), byIP)
 		}
 		for _, resolver := range resolvers {

@@ -1,6 +1,7 @@
 package ratelimit
 
 import (
+	"bytes"
 	"errors"
 	"maps"
 
@@ -8,6 +9,7 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/placeholder"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/syntax"
 )
 
@@ -42,6 +44,9 @@ func parseDirective(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error)
 		return nil, h.WrapErr(err)
 	}
 	h.Next()
+	if bytes.Contains(h.JSON(matcherSet), []byte("{"+placeholder.JWT)) {
+		return nil, h.Err("the directive's matcher runs before the token is read, so its claims are empty: move the matcher into a match block")
+	}
 	dir := &directive{helper: h}
 	if err := dir.read(h.Dispenser); err != nil {
 		return nil, err
@@ -56,7 +61,7 @@ func (dir *directive) read(d *caddyfile.Dispenser) (err error) {
 	h, options := &dir.handler, dir.own.options(dir.helper)
 	maps.Copy(options, syntax.Options{
 		"name":        syntax.String(&dir.own.Name),
-		"backend":     syntax.String(&h.Backend),
+		"backend":     dir.readBackend,
 		"on_failure":  syntax.String(&h.OnFailure),
 		"headers":     syntax.Strings(&h.Headers),
 		"exempt":      syntax.Strings(&h.Exempt),
@@ -80,6 +85,13 @@ func (dir *directive) readRule(option string, d *caddyfile.Dispenser) (err error
 	dir.blocks = append(dir.blocks, rule)
 	rule.lines, err = syntax.Block(d, rule.options(dir.helper), repeatableRuleOptions...)
 	return err
+}
+
+func (dir *directive) readBackend(option string, d *caddyfile.Dispenser) error {
+	if err := syntax.String(&dir.handler.Backend)(option, d); err != nil || !d.Next() {
+		return err
+	}
+	return syntax.Mistakef(option, "takes only a name here: declare the backend in a ratelimit_engine block of the global options")
 }
 
 func (dir *directive) readJWT(_ string, d *caddyfile.Dispenser) error {
@@ -116,7 +128,7 @@ func (dir *directive) assemble(matcherSet caddy.ModuleMap) error {
 	case own.Name != "":
 		return own.lines.Blame(syntax.Mistakef("name", "cannot stand beside rule blocks, which have their own: remove it"))
 	case own.Limit != nil:
-		return own.lines.Blame(syntax.Mistakef("limit", "cannot stand beside rule blocks: move it into one, as rule <name> { limit <n> }"))
+		return own.lines.Blame(syntax.Mistakef("limit", "cannot stand beside rule blocks: move it between the braces of one, as rule <name> { limit <n> }"))
 	}
 	for _, rule := range dir.blocks {
 		rule.inherit(own)

@@ -2,6 +2,7 @@ package ratelimit
 
 import (
 	"encoding/json"
+	"strings"
 
 	"github.com/caddyserver/caddy/v2/caddyconfig"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
@@ -42,8 +43,8 @@ func (a *App) readBackend(option string, d *caddyfile.Dispenser) error {
 		return err
 	}
 	name := info.ID.Name()
-	if d.Args(&name) && !validName.MatchString(name) {
-		return syntax.Mistakef(option, "takes a type and then a name of letters and digits: an address goes in its block, as url <url>")
+	if d.Args(&name) && strings.ContainsAny(name, ":/{") {
+		return syntax.Mistakef(option, "takes a type and then a name: an address goes in its block, as url <url>")
 	}
 	if a.BackendsRaw[name] != nil {
 		return syntax.Mistakef(option, "%s is declared twice: give one a name, as in backend %s other", name, kind)

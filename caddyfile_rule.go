@@ -50,7 +50,8 @@ func (r *writtenRule) readShortForm(d *caddyfile.Dispenser, options syntax.Optio
 		return nil
 	}
 	if len(args) != 2 || strings.Contains(args[0], "{") {
-		return errors.New("write ratelimit_engine [<matcher>] <limit> <window>, as in ratelimit_engine 100 1m, with any other option in a block")
+		return errors.New("write ratelimit_engine [<matcher>] <limit> <window>, as in ratelimit_engine /api/* 100 1m: " +
+			"a matcher comes first and starts with / or @, a variable is {$NAME}, and other options go in a block")
 	}
 	if r.Limit, err = parseQuota("limit", args[0], ""); err != nil {
 		return err
@@ -112,6 +113,12 @@ func (r *writtenRule) readResponseCost(option string, d *caddyfile.Dispenser) er
 }
 
 func (r *writtenRule) readMatch(option string, d *caddyfile.Dispenser) error {
+	if d.NextArg() {
+		if strings.ContainsAny(d.Val()[:min(1, len(d.Val()))], "/@*") {
+			return syntax.Mistakef(option, "takes matchers written out, not a path or a @name: write match path /api/*, or a block")
+		}
+		d.Prev()
+	}
 	matcherSet, err := caddyhttp.ParseCaddyfileNestedMatcherSet(d)
 	if err != nil {
 		return err
@@ -128,7 +135,13 @@ func (r *writtenRule) readKey(option string, d *caddyfile.Dispenser) error {
 	if err != nil {
 		return err
 	}
-	if strings.ContainsAny(word, "{}") {
+	switch kind := syntax.Fold(word); {
+	case kind == "cookie" || kind == "query":
+		return syntax.Mistakef(option, "%s is written as a placeholder: key {%s.<name>}", word, kind)
+	case strings.ContainsAny(word, "{}"):
+		if d.Next() {
+			return syntax.Mistakef(option, "takes one text and no block: join placeholders as {host}:{client_ip}, and set prefixes in key ip { ... }")
+		}
 		word = "placeholder"
 		d.Prev() // the text is this resolver's argument
 	}

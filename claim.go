@@ -11,6 +11,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/hint"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/keyresolvers"
 )
 
@@ -32,8 +33,8 @@ func (r *Rule) claim(req *http.Request, replacer *caddy.Replacer) (claim engine.
 	claim = r.counters().Claim(key.String(), cost)
 	claim.Reserve, claim.DryRun = r.ResponseCost != nil, r.DryRun
 	if r.Limit.varies() || r.Burst.varies() {
-		limit := r.Limit.value(replacer, defaultLimit)
-		claim.SetQuota(limit, r.Burst.value(replacer, limit))
+		limit := r.quota(r.Limit, replacer, defaultLimit)
+		claim.SetQuota(limit, r.quota(r.Burst, replacer, limit))
 	}
 	return claim, key, nil
 }
@@ -86,7 +87,7 @@ func (r *Rule) cost(req *http.Request, replacer *caddy.Replacer) (int64, error) 
 	if amount.name == "" {
 		return amount.Units, nil
 	}
-	text, _ := replacer.GetString(amount.name)
+	text := r.lookUp(replacer, amount.name)
 	if text == "" {
 		return 1, nil
 	}
@@ -96,17 +97,27 @@ func (r *Rule) cost(req *http.Request, replacer *caddy.Replacer) (int64, error) 
 	return 0, r.badRequest(errors.New("the request's cost is not a whole number"))
 }
 
-func (q *Quota) value(replacer *caddy.Replacer, unset int64) int64 {
+func (r *Rule) quota(q *Quota, replacer *caddy.Replacer, unset int64) int64 {
 	if q == nil {
 		return unset
 	}
 	if q.varies() {
-		text, _ := replacer.GetString(q.name)
-		if units, ok := parseUnits(text); ok {
+		if units, ok := parseUnits(r.lookUp(replacer, q.name)); ok {
 			return units
 		}
 	}
 	return q.Units
+}
+
+// lookUp returns the value of a cost's or a limit's placeholder.
+func (r *Rule) lookUp(replacer *caddy.Replacer, name string) string {
+	text, known := replacer.GetString(name)
+	// reverse_proxy sets its placeholders only once it has a response.
+	if !known && !strings.HasPrefix(name, "http.reverse_proxy.") {
+		hint.Once(r.logger, "nothing had set this placeholder of a cost or a limit, so its default applies", name,
+			"check its spelling; a response header is {http.response.header.Name}")
+	}
+	return text
 }
 
 // parseUnits reads a whole number from a request or a response. One that is too

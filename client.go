@@ -36,6 +36,12 @@ func parseNetworks(texts []string) (networks []netip.Prefix, err error) {
 	return networks, nil
 }
 
+// isInclude reports whether a template's httpInclude made the request. It has
+// a made-up address and, unlike any client's request, no connection.
+func isInclude(r *http.Request) bool {
+	return r.RemoteAddr == "127.0.0.1:10000" && r.Context().Value(http.LocalAddrContextKey) == nil
+}
+
 func (h *Handler) exempts(r *http.Request) bool {
 	if len(h.exempt) == 0 {
 		return false

@@ -42,8 +42,8 @@ func findGuest[T any](namespace, option, word string) (caddy.ModuleInfo, error) 
 // does what ctx.LoadModule does, but takes the name in any spelling.
 func loadGuest[T any](ctx caddy.Context, namespace, key, defaultName string, raw json.RawMessage) (guest T, name string, err error) {
 	var fields map[string]json.RawMessage
-	if err := json.Unmarshal(raw, &fields); err != nil {
-		return guest, "", fmt.Errorf("write an object with a field %q", key)
+	if err := json.Unmarshal(raw, &fields); err != nil || fields[key] == nil && defaultName == "" {
+		return guest, "", fmt.Errorf("write an object with a field %q that names its kind, beside that kind's options", key)
 	}
 	info, err := findGuest[T](namespace, key, storeAlias(cmp.Or(syntax.Text(fields[key]), defaultName)))
 	if err != nil {

@@ -21,6 +21,7 @@ import (
 	_ "github.com/ratelimit-engine/caddy-ratelimit-engine/internal/cli" // the command
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/headers"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/syntax"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/keyresolvers"
 )
 
 // moduleName names the app, the handler, the directive and the global option.
@@ -122,7 +123,8 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 		if err := rule.provision(ctx, h.app, h.backend); err != nil {
 			return rule.blame(err)
 		}
-		h.keyedByPeer = h.keyedByPeer || rule.keyedByPeer
+		_, global := rule.resolvers[0].(*keyresolvers.Global)
+		h.keyedByPeer = h.keyedByPeer || !global
 	}
 	return nil
 }

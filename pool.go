@@ -9,7 +9,7 @@ var pool = caddy.NewUsagePool()
 type poolKey[T any] struct{ name string }
 
 type pooled[T any] struct {
-	value T
+	value   T
 	discard func(T)
 }
 

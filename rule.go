@@ -6,11 +6,15 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
 	"regexp"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.uber.org/zap"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/placeholder"
@@ -71,7 +75,8 @@ type Rule struct {
 	policy       *engine.Policy
 	onMissingKey string
 	resolvers    []keyresolvers.Resolver
-	keyedByPeer  bool
+	mayLackKey   bool
+	logger       *zap.Logger
 	matchers     caddyhttp.MatcherSets
 	group        *ruleGroup
 }
@@ -138,7 +143,7 @@ func (r *Rule) compile(hasJWT bool) (err error) {
 	if err := r.compilePolicy(algorithm.New().(engine.Algorithm)); err != nil {
 		return err
 	}
-	if err := r.compileCosts(); err != nil {
+	if err := cmp.Or(r.compileCosts(), r.compileKeys()); err != nil {
 		return err
 	}
 	if !hasJWT {
@@ -187,6 +192,11 @@ func compilePlaceholder(option, text string) (string, error) {
 	if err != nil {
 		return "", syntax.Mistakef(option, "%v", err)
 	}
+	if strings.HasPrefix(name, "http.response.") {
+		if _, isField := responseField(name, nil); option != "response_cost" || !isField {
+			return "", syntax.Mistakef(option, "%s never has a value here: only response_cost reads the response, as {http.response.header.Name}", text)
+		}
+	}
 	return name, nil
 }
 
@@ -219,7 +229,24 @@ func (r *Rule) compileCosts() error {
 	case r.policy.Leases():
 		return syntax.Mistakef("response_cost", "does not apply to %s: remove it", r.policy.Traits().Name)
 	}
-	return r.ResponseCost.Amount.compile("response_cost")
+	final := r.ResponseCost.Amount
+	if final != nil && final.Units > capacity && final.Units%100 != 0 && http.StatusText(int(min(final.Units, 1000))) != "" {
+		return syntax.Mistakef("response_cost", "%d is over the limit and looks like a status: the cost comes first, as in response_cost 1 %[1]d", final.Units)
+	}
+	return final.compile("response_cost")
+}
+
+var certainKey = regexp.MustCompile(`(?i)"resolver":\s*"(ip|global)"`)
+
+// compileKeys finds whether the rule can lack a key, and fails on a fallback that is never reached.
+func (r *Rule) compileKeys() error {
+	certain := slices.IndexFunc(r.KeysRaw, func(raw json.RawMessage) bool { return certainKey.Match(raw) })
+	if certain >= 0 && certain < len(r.KeysRaw)-1 {
+		return syntax.Mistakef("key", "is never tried after key ip or key global, since several keys are fallbacks: "+
+			"put that one last, combine them as {client_ip}:{header.Name}, or write a rule for each")
+	}
+	r.mayLackKey = certain < 0 && len(r.KeysRaw) > 0
+	return nil
 }
 
 var jwtResolver = regexp.MustCompile(`(?i)"resolver":"jwt"`)
@@ -244,19 +271,9 @@ func (r *Rule) forbidClaims() error {
 // limit returns Limit, or its default.
 func (r *Rule) limit() *Quota { return cmp.Or(r.Limit, &Quota{Units: defaultLimit}) }
 
-// mayLackKey reports whether all the rule's resolvers can come up empty.
-func (r *Rule) mayLackKey() bool {
-	for _, resolver := range r.resolvers {
-		switch resolver.(type) {
-		case *keyresolvers.IP, *keyresolvers.Global:
-			return false
-		}
-	}
-	return true
-}
-
 // provision loads the modules of a compiled rule, and joins it to the others of its name.
 func (r *Rule) provision(ctx caddy.Context, app *App, backend *backend) error {
+	r.logger = ctx.Logger()
 	algorithm, err := app.algorithm(r.Algorithm)
 	if err != nil {
 		return err
@@ -293,8 +310,6 @@ func (r *Rule) loadKeys(ctx caddy.Context) error {
 	if len(r.resolvers) == 0 {
 		r.resolvers = []keyresolvers.Resolver{byIP}
 	}
-	_, global := r.resolvers[0].(*keyresolvers.Global)
-	r.keyedByPeer = !global
 	return nil
 }
 

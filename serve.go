@@ -25,12 +25,14 @@ var (
 // ServeHTTP implements caddyhttp.MiddlewareHandler.
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	p := visitOf(r).begin(h, r)
-	h.hintAtProxies(r)
-	if h.exempts(r) {
+	if isInclude(r) {
+		return next.ServeHTTP(w, r)
+	}
+	if h.hintAtProxies(r); h.exempts(r) {
 		return next.ServeHTTP(w, r)
 	}
 	if err := p.gather(r); err != nil {
-		return err
+		return p.stop(w, r, err)
 	}
 	if len(p.meetings) == 0 {
 		return next.ServeHTTP(w, r)
@@ -39,17 +41,13 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	switch p.evaluate(r) {
 	case engine.Refused:
 		p.Responding(w.Header())
-		return p.stop(w, http.StatusTooManyRequests, errRefused)
+		return p.stop(w, r, errRefused)
 	case engine.Failed:
 		if r.Context().Err() != nil {
 			w.WriteHeader(statusClientClosed)
 			return nil
 		}
-		if !h.writeProblem && (h.server == nil || h.server.Errors == nil || len(h.server.Errors.Routes) == 0) {
-			w.WriteHeader(http.StatusServiceUnavailable) // as an error, Caddy would log each request with its headers
-			return nil
-		}
-		return p.stop(w, http.StatusServiceUnavailable, errUnavailable)
+		return p.stop(w, r, errUnavailable)
 	}
 	return p.proceed(w, r, next)
 }
@@ -88,11 +86,22 @@ func (p *pass) take(ctx context.Context, limiter *engine.Limiter) engine.Outcome
 // processStart lets take read the monotonic clock alone, at half the cost of time.Now.
 var processStart = time.Now()
 
-func (p *pass) stop(w http.ResponseWriter, status int, err error) error {
-	if !p.handler.writeProblem {
+// stop answers with an error's status, through the error routes where that works.
+func (p *pass) stop(w http.ResponseWriter, r *http.Request, err error) error {
+	failure, _ := errors.AsType[caddyhttp.HandlerError](err)
+	status, server := failure.StatusCode, p.handler.server
+	switch {
+	case status == 0:
+		return err
+	case p.handler.writeProblem && (status == http.StatusTooManyRequests || status == http.StatusServiceUnavailable):
+		headers.WriteProblem(w, status, p.quotas(nil))
+	case r.Context().Value(caddyhttp.ErrorCtxKey) != nil:
+		w.WriteHeader(status) // in an error route, Caddy would answer a second error with the first one's status
+	case status == http.StatusServiceUnavailable && (server == nil || server.Errors == nil || len(server.Errors.Routes) == 0):
+		w.WriteHeader(status) // Caddy would log each request with its headers
+	default:
 		return err
 	}
-	headers.WriteProblem(w, status, p.quotas(nil))
 	return nil
 }
 

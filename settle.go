@@ -62,7 +62,7 @@ func (p *pass) finalCost(m *meeting, status int) int64 {
 	}
 	text, isField := responseField(rule.Amount.name, p.writer.Header())
 	if !isField {
-		text, _ = p.visit.replacer.GetString(rule.Amount.name)
+		text = m.rule.lookUp(p.visit.replacer, rule.Amount.name)
 	}
 	if units, ok := parseUnits(cmp.Or(text, m.responseCost)); ok {
 		return units

@@ -9,6 +9,7 @@ import (
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/headers"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/hint"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/placeholder"
 )
 
@@ -86,8 +87,12 @@ func outranks(a, b *meeting) bool {
 }
 
 func (v *visit) placeholder(name string) (any, bool) {
-	if claim, ok := strings.CutPrefix(name, placeholder.JWT); ok && v.bearer != nil {
-		return v.bearer.claim(claim), true
+	if claim, ok := strings.CutPrefix(name, placeholder.JWT); ok {
+		if v.bearer != nil {
+			return v.bearer.claim(claim), true
+		}
+		hint.Once(v.latest.handler.logger, "a claim was read before any handler with a jwt block had run, so it has no value",
+			placeholder.JWT+"*", "add a jwt block to ratelimit_engine")
 	}
 	name, ok := strings.CutPrefix(name, "http.ratelimit.")
 	if !ok {

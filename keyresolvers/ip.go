@@ -82,17 +82,21 @@ func (ip *IP) group(text string) string {
 	if err == nil && address.Is4() && ip.IPv4Prefix%32 == 0 || text == unknownClient {
 		return text
 	}
+	given := 128
 	if err != nil {
 		network, err := netip.ParsePrefix(text)
 		if err != nil {
 			return ""
 		}
-		address = network.Addr()
+		address, given = network.Addr(), network.Bits()
 	}
 	address = address.Unmap().WithZone("")
 	bits := cmp.Or(ip.IPv6Prefix, 64)
 	if address.Is4() {
 		bits = cmp.Or(ip.IPv4Prefix, 32)
+	}
+	if given < bits {
+		return "" // a network of many clients
 	}
 	if bits == address.BitLen() {
 		return address.String()

@@ -38,6 +38,9 @@ type part struct {
 var fieldKinds = map[string]string{placeholder.Header: field.Header, placeholder.Cookie: field.Cookie, placeholder.Query: field.Query}
 
 func newPart(name string) (p part, err error) {
+	if strings.EqualFold(name, placeholder.Header+"Host") {
+		name = "http.request.hostport" // net/http keeps it out of the headers
+	}
 	switch name {
 	case placeholder.ClientIP, "http.request.remote.host":
 		return part{name: name, respell: new(IP).group}, nil

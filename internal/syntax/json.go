@@ -1,11 +1,13 @@
 package syntax
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"reflect"
+	"strconv"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
@@ -27,9 +29,13 @@ func Object[T any](data []byte, into *T) error {
 	return err
 }
 
-// Text returns a JSON string's content, or any other value as it is written.
+// Text returns a JSON string's content, or any other value as it is written,
+// but for 100.0 and 1e2, which come back as 100.
 func Text(data []byte) string {
 	var text string
+	if number, err := strconv.ParseFloat(string(data), 64); err == nil && bytes.ContainsAny(data, ".eE") {
+		return strconv.FormatFloat(number, 'f', -1, 64)
+	}
 	if json.Unmarshal(data, &text) != nil {
 		return string(data)
 	}

@@ -22,7 +22,7 @@ func Whole(option, text string) (int64, error) {
 	case option == "limit" && strings.Contains(text, "/"):
 		return 0, Mistakef(option, "%q is not a whole number: write the window apart, as in limit 100 and window 1m", text)
 	}
-	return 0, Mistakef(option, "%q is not a whole number: write digits only, as in 1000", text)
+	return 0, Mistakef(option, "%q is not a whole number: write digits only", text)
 }
 
 // Duration parses a positive duration in any letter case.
@@ -37,7 +37,7 @@ func Duration(option, text string) (time.Duration, error) {
 	case err == nil:
 		return 0, Mistakef(option, "%q is not positive: write a duration such as 1m", text)
 	case notBare == nil:
-		return 0, Mistakef(option, "%s has no unit: add ms, s, m, h or d, as in %[1]ss", text)
+		return 0, Mistakef(option, "%s has no unit: add ms, s, m, h or d", text)
 	}
 	return 0, Mistakef(option, "%q is not a duration: write a number and ms, s, m, h or d, as in 1m or 7d", text)
 }

@@ -62,8 +62,25 @@ var foreignWords = map[string]string{
 	"ipv6prefix":     "write it in a block after key ip",
 }
 
-// foreign returns an answer to a word of mholt/caddy-ratelimit, or nil.
+// homes tell where options belong that people write in another block, folded.
+var homes = map[string]string{
+	"backend": handlerHome, "onfailure": handlerHome, "headers": handlerHome, "exempt": handlerHome,
+	"rejectbody": handlerHome, "logkey": handlerHome, "jwt": handlerHome,
+	"limit": ruleHome, "window": ruleHome, "algorithm": ruleHome, "key": ruleHome,
+	"url": backendHome, "timeout": backendHome, "maxkeys": backendHome,
+}
+
+const (
+	handlerHome = "a site's ratelimit_engine, beside its rules"
+	ruleHome    = "a rule of a site's ratelimit_engine"
+	backendHome = "a backend of the global ratelimit_engine options"
+)
+
+// foreign returns an answer to a word of another block or of mholt/caddy-ratelimit, or nil.
 func foreign(word string) error {
+	if home, known := homes[Fold(word)]; known {
+		return Mistakef(word, "is in the wrong place: it belongs in %s", home)
+	}
 	remedy, known := foreignWords[Fold(word)]
 	if !known {
 		return nil

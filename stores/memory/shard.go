@@ -33,10 +33,8 @@ type weighedLog struct {
 	weight int64
 }
 
-// logWeight counts a log as one key for its bookkeeping, and one for each 64 bytes.
-func logWeight(log *engine.Log) int64 {
-	return 1 + int64(log.Bytes()+63)/64
-}
+// bytesPerKey is how much of a log counts as one more key.
+const bytesPerKey = 128
 
 func (s *shard) loadRecord(at *place, p *engine.Policy, r *engine.Record) {
 	at.counter = s.find(at.id)
@@ -108,7 +106,7 @@ func (s *shard) setLog(e *entry, log *engine.Log) (grew bool) {
 	id, after := e.id(), weighedLog{}
 	before := s.logs[id]
 	if e.hasLog = log != nil; e.hasLog {
-		after = weighedLog{log, logWeight(log)}
+		after = weighedLog{log, int64(log.Bytes() / bytesPerKey)}
 	}
 	switch {
 	case after == before:

@@ -28,7 +28,7 @@ const shardCount = 256 // a shard's number is a uint8
 // Options configure a [Store].
 type Options struct {
 	// MaxKeys bounds the store, and defaults to DefaultMaxKeys. A ban counts as
-	// a key, and a log as one more for each 64 bytes.
+	// a key, and a log as one more for each 128 bytes.
 	//
 	// Past the bound the store drops expired keys, then those that have used
 	// the smallest share of their limit, then those that it has refused, and

@@ -63,6 +63,9 @@ func TestKeysFromRequests(t *testing.T) {
 		ratelimit_engine /host 1 366d {
 			key {host}
 		}
+		ratelimit_engine /hostheader 1 366d {
+			key header host
+		}
 		ratelimit_engine /global 1 366d {
 			key global
 		}`})
@@ -94,6 +97,8 @@ func TestKeysFromRequests(t *testing.T) {
 
 	n.Expect("200", "/host", "Host: example.com")
 	n.Expect("429", "/host", "Host: EXAMPLE.com.:80")
+	n.Expect("200 429", "/hostheader", "Host: a")
+	n.Expect("200", "/hostheader", "Host: b")
 	n.Expect("200", "/global", "Client-Ip: 203.0.113.7")
 	n.Expect("429", "/global", "Client-Ip: 203.0.113.8")
 }
@@ -112,12 +117,17 @@ func TestHintsComeOnce(t *testing.T) {
 		ratelimit_engine {
 			key header api_key
 			key {http.auth.user.id}
+			limit {quotta} 100
+			cost {weight}
+		}
+		map {jwt.plan} {weight} {
+			pro 2
 		}`}
 	n := testcaddy.Start(t, c)
 	n.Expect("200 200", "/", "X-Forwarded-For: 203.0.113.7")
 	n.Reload(c)
 	n.Expect("200 200", "/", "X-Forwarded-For: 203.0.113.7")
-	for _, remedy := range []string{"add trusted_proxies_strict", "expected_underscore_headers", "in one route"} {
+	for _, remedy := range []string{"add trusted_proxies_strict", "expected_underscore_headers", "in one route", "quotta", "add a jwt block"} {
 		testenv.Equal(t, remedy, len(n.Logged(remedy)), 1)
 	}
 }

@@ -155,7 +155,7 @@ func TestBadAdminCallsChangeNothing(t *testing.T) {
 	const good = `{"rule": "api", "key": "127.0.0.1"}`
 	for body, status := range map[string]int{
 		``: 400, `{`: 400, `null`: 400, `{"rule": "api"}`: 400, `{"rule": "api", "key": 7}`: 400, good + good: 400,
-		`{"rule": "api", "key": "127.0.0.1", "all": true}`: 400, `{"rule": "api", "key": "alice"}`: 400,
+		`{"rule": "api", "key": "127.0.0.1", "all": true}`: 400, `{"rule": "api", "key": "alice"}`: 400, `{"rule": "api", "key": "127.0.0.1/8"}`: 400,
 		`{"rule": "absent", "key": "127.0.0.1"}`: 404, good + strings.Repeat(" ", adminapi.MaxBody): 413,
 	} {
 		testenv.Equal(t, body[:min(len(body), 80)], n.Admin(http.MethodPost, adminapi.ResetPath, body).Status, status)

@@ -32,6 +32,7 @@ func TestFailurePolicies(t *testing.T) {
 			on_failure FailClosed
 		}
 		ratelimit_engine /local 1 366d {
+			name local
 			on_failure local
 		}
 		ratelimit_engine /problem 1 366d {
@@ -50,10 +51,13 @@ func TestFailurePolicies(t *testing.T) {
 	testenv.Equal(t, "open", open.Body+xFields(open), "failed//")
 	n.Expect("503 503", "/closed")
 	n.Expect("200 429", "/local")
+	output, _ := n.CLI("reset", "local", "127.0.0.1")
+	contains(t, output, "Error", "counted locally was cleared")
+	n.Expect("200", "/local")
 	n.Expect("200 200", "/trial")
 	testenv.Equal(t, "problem", n.Expect("503", "/problem").Body, `{"type":"about:blank","title":"Service Unavailable","status":503}`+"\n")
-	testenv.Equal(t, "failures", n.Metric("evaluation_failures_total"), 9)
-	testenv.Equal(t, "error lines", len(n.Logged(`"level":"error"`)), 1)
+	testenv.Equal(t, "failures", n.Metric("evaluation_failures_total"), 10)
+	testenv.Equal(t, "error lines", len(n.Logged(`"level":"error"`))-len(n.Logged(`"msg":"request error"`)), 1)
 	contains(t, n.Logged("backend is down")[0], server.Addr, "connection refused")
 
 	c.Site += "\nhandle_errors {\nrespond \"styled {http.ratelimit.outcome}\"\n}"

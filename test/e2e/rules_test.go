@@ -132,3 +132,29 @@ func TestOneNameIsPaidOnce(t *testing.T) {
 		n.Expect("200 429", path, "Client-Ip: 203.0.113.7")
 	}
 }
+
+func TestLimitInAnErrorRoute(t *testing.T) {
+	t.Parallel()
+	n := site(t, `
+		error 404
+		handle_errors {
+			ratelimit_engine 2 366d
+			respond page
+		}`)
+	testenv.Equal(t, "Retry-After is set", n.Expect("404 404 429", "/").Field("Retry-After") != "", true)
+	testenv.Equal(t, "error lines", len(n.Logged(`"level":"error"`)), 0)
+}
+
+func TestTemplateIncludesAreNotCounted(t *testing.T) {
+	t.Parallel()
+	n := site(t, `
+		ratelimit_engine 2 366d
+		templates
+		header Content-Type text/plain
+		respond /part part
+		respond "{{httpInclude \"/part\"}} {{httpInclude \"/part\"}}"`)
+	for _, client := range []string{"Client-Ip: 203.0.113.7", "Client-Ip: 203.0.113.8"} {
+		testenv.Equal(t, "page", n.Expect("200 200", "/", client).Body, "part part")
+		n.Expect("429", "/part", client, "Caddy-Templates-Include: 1")
+	}
+}
