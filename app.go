@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
@@ -104,11 +105,11 @@ func (a *App) backendFor(name string) (*backend, error) {
 			return a.backends[meant], nil
 		}
 		label := " " + name
-		if syntax.Fold(name) == "redis" {
+		if syntax.Fold(name) == "redis" || !validName.MatchString(name) || strings.Contains(name, ":") {
 			label = ""
 		}
-		return nil, fmt.Errorf("backend %q is not declared: write %s, or add this to the global options:\n"+
-			"ratelimit_engine {\n\tbackend redis%s {\n\t\turl redis://127.0.0.1:6379\n\t}\n}", name, syntax.OneOf(names), label)
+		return nil, fmt.Errorf("backend %s is not declared: write %s, or add this to the global options:\n"+
+			"ratelimit_engine {\n\tbackend redis%s {\n\t\turl redis://127.0.0.1:6379\n\t}\n}", syntax.Quote(name), syntax.OneOf(names), label)
 	}
 	others := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return name == memoryName })
 	if len(others) > 1 {

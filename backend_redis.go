@@ -4,9 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
-	"crypto/tls"
-	"crypto/x509"
-	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -74,19 +71,6 @@ type RedisBackend struct {
 	settings [sha256.Size]byte // a digest of all that the options were made from
 }
 
-// RedisTLS sets up TLS to Redis. Its files are PEM, and are read at each load.
-type RedisTLS struct {
-	// The authorities to trust. Default: the system's.
-	CAFile string `json:"ca_file,omitempty"`
-
-	// The client certificate and its key, for mutual TLS.
-	CertFile string `json:"cert_file,omitempty"`
-	KeyFile  string `json:"key_file,omitempty"`
-
-	// The name to expect in certificates. Default: each server's host.
-	ServerName string `json:"server_name,omitempty"`
-}
-
 // CaddyModule returns the Caddy module information.
 func (RedisBackend) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: StoreNamespace + ".redis", New: func() caddy.Module { return new(RedisBackend) }}
@@ -142,24 +126,6 @@ func (r *RedisBackend) Provision(caddy.Context) error {
 	}
 	r.settings = settings.Digest()
 	return cmp.Or(settings.Err(), err)
-}
-
-func (t *RedisTLS) config(settings *placeholder.Settings) (*tls.Config, error) {
-	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: settings.Text("server_name", t.ServerName)}
-	authorities, cert, key := settings.File("ca_file", t.CAFile), settings.File("cert_file", t.CertFile), settings.File("key_file", t.KeyFile)
-	if t.CAFile != "" {
-		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(authorities) {
-			return nil, errors.New("ca_file holds no certificate: it must be PEM, starting with -----BEGIN CERTIFICATE-----")
-		}
-	}
-	if t.CertFile != "" || t.KeyFile != "" {
-		pair, err := tls.X509KeyPair(cert, key)
-		if err != nil {
-			return nil, fmt.Errorf("cert_file and key_file must both be given, and be a pair: %w", err)
-		}
-		config.Certificates = []tls.Certificate{pair}
-	}
-	return config, nil
 }
 
 // OpenStore implements [StoreModule].

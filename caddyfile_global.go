@@ -38,7 +38,7 @@ func (a *App) readBackend(option string, d *caddyfile.Dispenser) error {
 	if err != nil {
 		return err
 	}
-	info, err := findGuest[StoreModule](StoreNamespace, "backend type", storeAlias(kind))
+	info, err := findGuest[StoreModule](StoreNamespace, "backend type", kind)
 	if err != nil {
 		return err
 	}

@@ -1,7 +1,6 @@
 package ratelimit
 
 import (
-	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -211,22 +210,4 @@ func (r *writtenRule) checkInherited(blocks []*writtenRule) error {
 		}
 	}
 	return nil
-}
-
-// deriveName names a rule by what it is, so that the name is the same on every
-// node and after unrelated edits. A change to what is digested would reset the
-// counters of every unnamed rule.
-func deriveName(h httpcaddyfile.Helper, matcherSet caddy.ModuleMap, rule Rule) string {
-	rule.Limit, rule.Burst = nil, nil
-	rule.Algorithm, rule.OnMissingKey = syntax.Fold(rule.Algorithm), syntax.Fold(rule.OnMissingKey)
-	// Named routes are read with a State of their own, and so are counted apart.
-	sum := sha256.Sum256(fmt.Appendf(nil, "%s %s %t", h.JSON(matcherSet), h.JSON(rule), h.IsNamedRoute()))
-	name := fmt.Sprintf("rule_%x", sum[:5])
-
-	twins, _ := h.State[moduleName+"."+name].(int)
-	h.State[moduleName+"."+name] = twins + 1
-	if twins > 0 {
-		return fmt.Sprint(name, "_", twins+1)
-	}
-	return name
 }

@@ -79,6 +79,7 @@ func TestFixtures(t *testing.T) {
 		var updated []string
 		for _, c := range fixtures(t, name) {
 			got := run(c[0])
+			testenv.Equal(t, got+" holds a secret", strings.Contains(got, "hunter2"), false)
 			if updated = append(updated, c[0]+resultSeparator+got); got != c[1] && !*update {
 				t.Errorf("%s:\n%s\ngot:  %s\nwant: %s", name, c[0], got, c[1])
 			}

@@ -21,6 +21,9 @@ const (
 
 // findGuest returns the module that an option's word means, which must be a T.
 func findGuest[T any](namespace, option, word string) (caddy.ModuleInfo, error) {
+	if namespace == StoreNamespace {
+		word = storeAlias(word)
+	}
 	info, err := caddy.GetModule(namespace + "." + word)
 	if err != nil {
 		var names []string
@@ -45,7 +48,7 @@ func loadGuest[T any](ctx caddy.Context, namespace, key, defaultName string, raw
 	if err := json.Unmarshal(raw, &fields); err != nil || fields[key] == nil && defaultName == "" {
 		return guest, "", fmt.Errorf("write an object with a field %q that names its kind, beside that kind's options", key)
 	}
-	info, err := findGuest[T](namespace, key, storeAlias(cmp.Or(syntax.Text(fields[key]), defaultName)))
+	info, err := findGuest[T](namespace, key, cmp.Or(syntax.Text(fields[key]), defaultName))
 	if err != nil {
 		return guest, "", err
 	}

@@ -3,9 +3,7 @@ package ratelimit
 import (
 	"cmp"
 	"fmt"
-	"net/http"
 	"net/url"
-	"strings"
 
 	"github.com/caddyserver/caddy/v2"
 	"go.uber.org/zap"
@@ -126,27 +124,4 @@ func shareKeySet(app *App, endpoint string) (*token.KeySet, error) {
 	}, (*token.KeySet).Stop)
 	app.onStart = append(app.onStart, keySet.Start)
 	return keySet, nil
-}
-
-// bearer is a request's token, which is verified when a claim is first read.
-type bearer struct {
-	config   *JWT
-	request  *http.Request
-	verified bool
-	conflict bool
-	claims   token.Claims
-}
-
-func (b *bearer) claim(name string) any {
-	if !b.verified {
-		text, err := b.config.field.Read(b.request)
-		if scheme, rest, ok := strings.Cut(text, " "); ok && strings.EqualFold(scheme, "Bearer") {
-			text = strings.TrimSpace(rest)
-		}
-		b.verified, b.conflict, b.claims = true, err != nil, b.config.verifier.Verify(text)
-	}
-	if b.conflict {
-		return field.Conflict("")
-	}
-	return b.claims.Get(name)
 }

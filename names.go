@@ -2,7 +2,11 @@ package ratelimit
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"fmt"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/metrics"
@@ -74,4 +78,22 @@ func (r *Rule) counters() *engine.Policy {
 		return r.group.trial
 	}
 	return r.policy
+}
+
+// deriveName names a rule by what it is, so that the name is the same on every
+// node and after unrelated edits. A change to what is digested would reset the
+// counters of every unnamed rule.
+func deriveName(h httpcaddyfile.Helper, matcherSet caddy.ModuleMap, rule Rule) string {
+	rule.Limit, rule.Burst = nil, nil
+	rule.Algorithm, rule.OnMissingKey = syntax.Fold(rule.Algorithm), syntax.Fold(rule.OnMissingKey)
+	// Named routes are read with a State of their own, and so are counted apart.
+	sum := sha256.Sum256(fmt.Appendf(nil, "%s %s %t", h.JSON(matcherSet), h.JSON(rule), h.IsNamedRoute()))
+	name := fmt.Sprintf("rule_%x", sum[:5])
+
+	twins, _ := h.State[moduleName+"."+name].(int)
+	h.State[moduleName+"."+name] = twins + 1
+	if twins > 0 {
+		return fmt.Sprint(name, "_", twins+1)
+	}
+	return name
 }

@@ -18,7 +18,7 @@ type pass struct {
 	claims    []engine.Claim // of the meetings that ask the backend
 	decisions []engine.Decision
 	outcome   engine.Outcome
-	holding   bool // a meeting has a hold, and the pass has the backend
+	holds     int // while there are any, the pass keeps the backend open
 	writer    headers.Writer
 
 	// Room for a handler with one rule.
@@ -46,10 +46,21 @@ type meeting struct {
 // account lets a request that meets one name and key several times pay once,
 // the highest cost.
 type account struct {
-	admitted bool
-	decision *engine.Decision // the latest
-	paid     int64            // with reservations
-	owed     int64            // the highest cost that is final
+	admitted  bool
+	unchecked bool             // the request went on without an answer
+	decision  *engine.Decision // the latest
+	paid      int64            // with reservations
+	owed      int64            // the highest cost that is final
+}
+
+// settle enters a final cost, and returns what a hold must come to: all that
+// the request's other charges to the account do not cover.
+func (a *account) settle(reserved, final int64) (share int64) {
+	others := a.paid - reserved
+	a.owed = max(a.owed, final)
+	share = max(0, a.owed-others)
+	a.paid = others + share
+	return share
 }
 
 // gather finds the rules that apply to the request, and what it asks of each.
@@ -60,6 +71,10 @@ func (p *pass) gather(r *http.Request) error {
 	}
 	for _, rule := range p.handler.Rules {
 		claim, key, err := rule.claim(r, p.visit.replacer)
+		// An ambiguous token has no claims, which must not take a request out of a rule.
+		if conflict := p.visit.bearer.takeConflict(); conflict != nil {
+			key, err = keyresolvers.Key{}, rule.badRequest(conflict)
+		}
 		if err != nil && !rule.DryRun && !p.visit.turnedAway {
 			p.meetings, p.visit.turnedAway = nil, true
 			return err
@@ -75,7 +90,11 @@ func (p *pass) gather(r *http.Request) error {
 func (p *pass) meet(rule *Rule, claim engine.Claim, key keyresolvers.Key) {
 	earlier := p.earlier.accountOf(&claim)
 	if earlier != nil && !earlier.admitted {
-		return // it has had its answer, and this is its error page
+		// Either this is the request's error page, or it failed open, which only a stricter handler need reconsider.
+		if !earlier.unchecked || p.handler.onFailure == engine.FailOpen {
+			return
+		}
+		earlier = nil
 	}
 	p.meetings = append(p.meetings, meeting{rule: rule, key: key, cost: claim.Cost, claim: claim, account: earlier, asks: true})
 	m := &p.meetings[len(p.meetings)-1]
@@ -115,12 +134,13 @@ func (p *pass) book(limiter *engine.Limiter) {
 			m.decision.Stamp = 0
 		}
 		m.account.decision, m.account.admitted = &m.decision, served && m.decision.Allowed
-		if !m.account.admitted {
+		if m.account.unchecked = served && !m.decision.Answered; !m.account.admitted {
 			continue
 		}
 		m.account.paid += m.claim.Cost
 		if m.claim.Reserve || m.claim.Policy.Leases() {
-			m.hold, p.holding = limiter.Hold(m.claim, m.decision), true
+			m.hold = limiter.Hold(m.claim, m.decision)
+			p.holds++
 		} else {
 			m.account.owed = max(m.account.owed, m.cost)
 		}

@@ -63,7 +63,7 @@ func (p *pass) evaluate(r *http.Request) engine.Outcome {
 	if len(p.claims) > 0 {
 		p.outcome = p.take(r.Context(), &limiter)
 	}
-	if p.book(&limiter); !p.holding {
+	if p.book(&limiter); p.holds == 0 {
 		p.handler.backend.release()
 	}
 	p.report(r)
@@ -107,11 +107,11 @@ func (p *pass) stop(w http.ResponseWriter, r *http.Request, err error) error {
 
 // proceed serves an admitted request.
 func (p *pass) proceed(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) (err error) {
-	if p.handler.headerSets == 0 && !p.holding {
+	if p.handler.headerSets == 0 && p.holds == 0 {
 		return next.ServeHTTP(w, r)
 	}
 	returned := false
-	if p.holding {
+	if p.holds > 0 {
 		// An aborted stream panics, so this must be deferred.
 		defer func() { p.settle(r, returned, err) }()
 	}
@@ -126,7 +126,7 @@ func (p *pass) proceed(w http.ResponseWriter, r *http.Request, next caddyhttp.Ha
 
 // Responding implements [headers.Observer].
 func (p *pass) Responding(header http.Header) {
-	if p.holding {
+	if p.holds > 0 {
 		p.readResponseCosts(header)
 	}
 	p.handler.headerSets.Write(header, p.quotas(make([]headers.Quota, 0, 4)))

@@ -6,9 +6,11 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/placeholder"
 )
 
@@ -16,48 +18,64 @@ import (
 func (p *pass) settle(r *http.Request, returned bool, err error) {
 	defer p.handler.backend.release()
 	status, complete := p.ending(r, returned, err)
-	for i := range p.meetings {
+	var others sync.WaitGroup
+	defer others.Wait()
+	for i, left := 0, p.holds; left > 0; i++ {
 		m := &p.meetings[i]
 		if m.hold == nil {
 			continue
 		}
 		var final int64 // slots go back whole
 		if m.claim.Reserve {
-			if final = m.cost; complete {
-				final = p.finalCost(m, status)
-			}
+			final = p.finalCost(m, status, complete)
 		}
-		// This hold carries what the request's other charges to the account do not.
-		others := m.account.paid - m.claim.Cost
-		m.account.owed = max(m.account.owed, final)
-		final = max(0, m.account.owed-others)
-		m.account.paid = others + final
-		if err := m.hold.Settle(r.Context(), final); err != nil {
-			p.handler.backend.counts.Failures.Add(1)
+		share := m.account.settle(m.claim.Cost, final)
+		// Several holds go together, so that the response waits for one round trip.
+		if left--; left > 0 {
+			others.Go(func() { p.settleHold(r, m.hold, share) })
+		} else {
+			p.settleHold(r, m.hold, share)
 		}
 	}
 }
 
-// ending returns the response's status, and whether the client stayed for all of it.
-func (p *pass) ending(r *http.Request, returned bool, err error) (status int, complete bool) {
-	status = p.writer.Status
-	if status == 0 && err != nil {
-		failure, _ := errors.AsType[caddyhttp.HandlerError](err)
-		status = cmp.Or(failure.StatusCode, http.StatusInternalServerError)
+func (p *pass) settleHold(r *http.Request, hold *engine.Hold, final int64) {
+	if err := hold.Settle(r.Context(), final); err != nil {
+		p.handler.backend.counts.Failures.Add(1)
 	}
+}
+
+// ending returns the response's status, or 0 if it has none, and whether the
+// client stayed for all of it.
+func (p *pass) ending(r *http.Request, returned bool, err error) (status int, complete bool) {
 	// A client may close as soon as it has read everything, so an ended context
 	// only counts if nothing was written.
-	left := p.writer.Status == 0 && r.Context().Err() != nil
-	return cmp.Or(status, http.StatusOK), returned && !left && !p.writer.Broken && status != statusClientClosed
+	complete = returned && !p.writer.Broken && (p.writer.Status != 0 || r.Context().Err() == nil)
+	switch status = p.writer.Status; {
+	case status == 0 && err != nil:
+		failure, _ := errors.AsType[caddyhttp.HandlerError](err)
+		status = cmp.Or(failure.StatusCode, http.StatusInternalServerError)
+	case status == 0 && complete:
+		status = http.StatusOK
+	}
+	if status == statusClientClosed {
+		return 0, false
+	}
+	return status, complete
 }
 
-func (p *pass) finalCost(m *meeting, status int) int64 {
+func (p *pass) finalCost(m *meeting, status int, complete bool) int64 {
 	rule := m.rule.ResponseCost
-	listed := func(s Status) bool { return caddyhttp.StatusCodeMatches(status, int(s)) }
-	if len(rule.Status) > 0 && !slices.ContainsFunc(rule.Status, listed) {
+	listed := slices.ContainsFunc(rule.Status, func(s Status) bool { return caddyhttp.StatusCodeMatches(status, int(s)) })
+	switch {
+	case !complete && listed:
+		// A client that closes only its sending side seems gone, but still reads its 401.
+		return max(m.cost, rule.Amount.Units)
+	case !complete:
+		return m.cost
+	case len(rule.Status) > 0 && !listed:
 		return 0
-	}
-	if rule.Amount.name == "" {
+	case rule.Amount.name == "":
 		return rule.Amount.Units
 	}
 	text, isField := responseField(rule.Amount.name, p.writer.Header())
@@ -84,7 +102,7 @@ func (p *pass) readResponseCosts(header http.Header) {
 func responseField(name string, header http.Header) (string, bool) {
 	field, ok := strings.CutPrefix(name, placeholder.ResponseHeader)
 	if !ok {
-		if field, ok = strings.CutPrefix(name, "http.response.trailer."); !ok {
+		if field, ok = strings.CutPrefix(name, placeholder.ResponseTrailer); !ok {
 			return "", false
 		}
 	}

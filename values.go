@@ -76,6 +76,8 @@ type Quota struct {
 	name string // of the placeholder
 }
 
+func (q *Quota) varies() bool { return q != nil && q.Placeholder != "" }
+
 // parseQuota reads "<n>" or "<placeholder> <fallback>".
 func parseQuota(option, first, fallback string) (q *Quota, err error) {
 	q = new(Quota)

@@ -7,8 +7,14 @@ import (
 	"time"
 )
 
-// renewEvery leaves time for one renewal to fail within leaseWindow.
-const renewEvery = 5 * time.Second
+const (
+	// renewEvery leaves time for one renewal to fail within leaseWindow.
+	renewEvery = 5 * time.Second
+
+	// A settlement that could not be sent is tried for as long as a slot can last.
+	settlePause = 500 * time.Millisecond
+	settleTries = int(2 * leaseWindow / settlePause)
+)
 
 // Hold is an admitted claim whose cost is still open: a reservation, or slots,
 // which it keeps alive. Every Hold must be settled.
@@ -55,7 +61,8 @@ func (h *Hold) renew() {
 
 // Settle replaces the claim's cost with the final one; 0 releases slots. An
 // excess can overdraw the key. Only the first call counts, and it goes ahead
-// even if ctx has ended. On an error the reservation may stand, and slots lapse
+// even if ctx has ended. After [ErrUnavailable] it tries again in the
+// background. After any other error the reservation may stand, and slots lapse
 // within 30 seconds.
 func (h *Hold) Settle(ctx context.Context, final int64) error {
 	h.mu.Lock()
@@ -75,6 +82,13 @@ func (h *Hold) Settle(ctx context.Context, final int64) error {
 	if a.Refund == 0 && a.Charge == 0 && a.Settled == 0 {
 		return nil
 	}
-	_, err := h.store.Adjust(context.WithoutCancel(ctx), a)
+	return h.send(context.WithoutCancel(ctx), a, settleTries)
+}
+
+func (h *Hold) send(ctx context.Context, a Adjustment, tries int) error {
+	_, err := h.store.Adjust(ctx, a)
+	if tries > 0 && errors.Is(err, ErrUnavailable) {
+		time.AfterFunc(settlePause, func() { _ = h.send(context.Background(), a, tries-1) }) // Settle has told of the failure
+	}
 	return err
 }

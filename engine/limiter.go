@@ -121,10 +121,7 @@ func checkClaims(claims []Claim, decisions []Decision) error {
 
 // failOver applies the failure policy to the claims that have no answer.
 func (l *Limiter) failOver(ctx context.Context, claims []Claim, decisions []Decision, cause error) Outcome {
-	if ctx.Err() != nil {
-		return Failed
-	}
-	if l.Local != nil && (l.OnFailure == FailLocal || l.OnFailure == FailOpen && errors.Is(cause, ErrOverloaded)) {
+	if l.Local != nil && ctx.Err() == nil && (l.OnFailure == FailLocal || l.OnFailure == FailOpen && errors.Is(cause, ErrOverloaded)) {
 		l.takeLocally(ctx, claims, decisions)
 		if Refuses(claims, decisions) {
 			return Refused
@@ -134,7 +131,7 @@ func (l *Limiter) failOver(ctx context.Context, claims []Claim, decisions []Deci
 		if decisions[i].Answered || claims[i].DryRun {
 			continue
 		}
-		if l.OnFailure == FailClosed {
+		if l.OnFailure == FailClosed || ctx.Err() != nil {
 			return Failed
 		}
 		return Unchecked

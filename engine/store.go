@@ -10,7 +10,7 @@ const MaxClaims = 64
 
 // Errors by which a store tells the [Limiter] why it gave no answer.
 var (
-	// ErrUnavailable means that the store is known to be down, and was not asked.
+	// ErrUnavailable means that the store could not be asked, so nothing has changed.
 	ErrUnavailable = errors.New("the store is unavailable")
 
 	// ErrOverloaded means that the store is up, but this process has more

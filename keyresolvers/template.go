@@ -2,7 +2,6 @@ package keyresolvers
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -119,11 +118,8 @@ func (t *template) read(r *http.Request, p *part) (string, error) {
 		return p.field.Read(r)
 	}
 	value, known := r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).Get(p.name)
-	switch value := value.(type) {
-	case field.Conflict:
-		return "", errors.New("the token was sent twice with different values")
-	case error:
-		return "", value
+	if err, failed := value.(error); failed {
+		return "", err
 	}
 	if !known || value == nil && strings.HasPrefix(p.name, "http.vars.") {
 		hint.Once(t.logger, "nothing had set this key placeholder when the limiter ran", p.name,

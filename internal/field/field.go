@@ -62,7 +62,3 @@ func (f Field) Read(r *http.Request) (string, error) {
 	}
 	return values[0], nil
 }
-
-// Conflict is the value of a placeholder that comes from a field with differing
-// values. It reads as empty, but a key that holds it is an error.
-type Conflict string

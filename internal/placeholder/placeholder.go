@@ -17,12 +17,13 @@ import (
 
 // Names and prefixes of placeholders that this module treats specially.
 const (
-	ClientIP       = "http.vars.client_ip"
-	Header         = "http.request.header."
-	Cookie         = "http.request.cookie."
-	Query          = "http.request.uri.query."
-	ResponseHeader = "http.response.header."
-	JWT            = "jwt."
+	ClientIP        = "http.vars.client_ip"
+	Header          = "http.request.header."
+	Cookie          = "http.request.cookie."
+	Query           = "http.request.uri.query."
+	ResponseHeader  = "http.response.header."
+	ResponseTrailer = "http.response.trailer."
+	JWT             = "jwt."
 )
 
 var (

@@ -20,9 +20,9 @@ func Whole(option, text string) (int64, error) {
 	case errors.Is(err, strconv.ErrRange):
 		return 0, Mistakef(option, "%s is too large", text)
 	case option == "limit" && strings.Contains(text, "/"):
-		return 0, Mistakef(option, "%q is not a whole number: write the window apart, as in limit 100 and window 1m", text)
+		return 0, Mistakef(option, "%s is not a whole number: write the window apart, as in limit 100 and window 1m", Quote(text))
 	}
-	return 0, Mistakef(option, "%q is not a whole number: write digits only", text)
+	return 0, Mistakef(option, "%s is not a whole number: write digits only", Quote(text))
 }
 
 // Duration parses a positive duration in any letter case.
@@ -39,7 +39,7 @@ func Duration(option, text string) (time.Duration, error) {
 	case notBare == nil:
 		return 0, Mistakef(option, "%s has no unit: add ms, s, m, h or d", text)
 	}
-	return 0, Mistakef(option, "%q is not a duration: write a number and ms, s, m, h or d, as in 1m or 7d", text)
+	return 0, Mistakef(option, "%s is not a duration: write a number and ms, s, m, h or d, as in 1m or 7d", Quote(text))
 }
 
 // FormatDuration writes a duration in the largest unit that keeps it whole.

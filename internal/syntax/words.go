@@ -4,6 +4,7 @@ package syntax
 
 import (
 	"fmt"
+	"strconv"
 	"strings"
 )
 
@@ -21,7 +22,15 @@ func Choose(option, word string, choices ...string) (string, error) {
 			return choice, nil
 		}
 	}
-	return "", Mistakef(option, "%q is unknown: write %s", word, OneOf(choices))
+	return "", Mistakef(option, "%s is unknown: write %s", Quote(word), OneOf(choices))
+}
+
+// Quote quotes a word for an error, unless it may be a misplaced URL or password.
+func Quote(word string) string {
+	if strings.Contains(word, "://") || strings.ContainsAny(word, "@=") {
+		return "(a word that may hold a secret)"
+	}
+	return strconv.Quote(word)
 }
 
 // OneOf lists words as "a, b or c".

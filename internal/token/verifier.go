@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// MaxSize is the longest token that is read, in bytes.
-	MaxSize = 16 << 10
+	// maxSize is the longest token that is read, in bytes.
+	maxSize = 16 << 10
 
 	// The cache holds the claims of this many tokens, and bytes of tokens, at most.
 	cacheEntries = 100_000
@@ -88,7 +88,7 @@ func parsePublicKey(pem []byte) jwt.VerificationKey {
 
 // Verify returns a token's claims, or nil if it is forged, expired or malformed.
 func (v *Verifier) Verify(token string) Claims {
-	if token == "" || len(token) > MaxSize {
+	if token == "" || len(token) > maxSize {
 		return nil
 	}
 	claims := jwt.MapClaims{}

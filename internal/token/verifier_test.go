@@ -36,7 +36,7 @@ func TestCachedTokensExpire(t *testing.T) {
 
 func TestSizesAreBounded(t *testing.T) {
 	v, _ := NewVerifier(Options{Secret: secret})
-	testenv.Equal(t, "an oversized token is read", v.Verify(sign(t, jwt.MapClaims{"pad": strings.Repeat("x", MaxSize)})) != nil, false)
+	testenv.Equal(t, "an oversized token is read", v.Verify(sign(t, jwt.MapClaims{"pad": strings.Repeat("x", maxSize)})) != nil, false)
 	for i := range 2200 {
 		testenv.Equal(t, "claim", v.Verify(sign(t, jwt.MapClaims{"n": i, "pad": strings.Repeat("x", 12_000)})).Get("n"), any(int64(i)))
 	}

@@ -1,15 +1,12 @@
 package redis
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 
@@ -123,77 +120,5 @@ func (s *Store) survey(ctx context.Context) error {
 func (s *Store) refreshSlots() {
 	if s.cluster != nil && s.cluster.mapped.Load() {
 		s.cluster.client.ReloadState(s.ctx)
-	}
-}
-
-// takeBySlot takes claims with different keys, one key after another. If one
-// refuses, the rest are only checked and the earlier ones are given back.
-func (s *Store) takeBySlot(ctx context.Context, deadline instant, claims []engine.Claim, decisions []engine.Decision) error {
-	var failure error
-	op := opTake
-	steps := slotSteps(claims)
-	for n, step := range steps {
-		stepClaims, stepDecisions := make([]engine.Claim, len(step)), make([]engine.Decision, len(step))
-		for i, position := range step {
-			stepClaims[i] = claims[position]
-		}
-		// A shard that stalls must leave time for the others.
-		share := (deadline - monotonic()) / time.Duration(min(2, len(steps)-n))
-		failure = cmp.Or(s.take(ctx, op, monotonic()+share, stepClaims, stepDecisions), failure)
-		for i, position := range step {
-			decisions[position] = stepDecisions[i]
-		}
-		if engine.Refuses(stepClaims, stepDecisions) {
-			op = opCheck
-		}
-	}
-	if op == opCheck {
-		s.giveBack(ctx, deadline, claims, decisions)
-	}
-	return failure
-}
-
-// slotSteps groups the positions of claims by key. Keys that can be banned go
-// late, so that units which will be given back seldom start a ban; dry runs go last.
-func slotSteps(claims []engine.Claim) (steps [][]int) {
-	for position := range claims {
-		step := slices.IndexFunc(steps, func(step []int) bool { return claims[step[0]].Key == claims[position].Key })
-		if step < 0 {
-			step, steps = len(steps), append(steps, nil)
-		}
-		steps[step] = append(steps[step], position)
-	}
-	turn := func(step []int) int {
-		switch {
-		case !slices.ContainsFunc(step, func(i int) bool { return !claims[i].DryRun }):
-			return 2
-		case slices.ContainsFunc(step, func(i int) bool { return claims[i].Policy.Ban() > 0 }):
-			return 1
-		}
-		return 0
-	}
-	slices.SortStableFunc(steps, func(a, b []int) int { return turn(a) - turn(b) })
-	return steps
-}
-
-// giveBack refunds what the claims were charged. It waits until the deadline at
-// most, but the refunds go ahead after that.
-func (s *Store) giveBack(ctx context.Context, deadline instant, claims []engine.Claim, decisions []engine.Decision) {
-	done, refunds := make(chan struct{}, len(claims)), 0
-	for i := range claims {
-		if adjustment, charged := engine.Undo(claims[i], &decisions[i]); charged {
-			refunds++
-			go func() {
-				_, _ = s.Adjust(context.WithoutCancel(ctx), adjustment) // a charge that stays only makes the limit stricter
-				done <- struct{}{}
-			}()
-		}
-	}
-	for ; refunds > 0; refunds-- {
-		select {
-		case <-done:
-		case <-time.After(deadline - monotonic()):
-			return
-		}
 	}
 }

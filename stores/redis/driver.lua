@@ -89,7 +89,7 @@ local function apply(offset, slot)
       cell[5] = now
     end
     local new_stamp = 0
-    taken = min(taken, 4000000000000 - used)
+    taken = min(taken, 4000000000000 - used) -- maxUsed in driver.go
     if taken > 0 then
       new_stamp, used, must_save = twin[3](cell, limit, window, taken), used + taken, true
     end

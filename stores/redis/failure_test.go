@@ -262,3 +262,32 @@ func TestOneBadRequestFailsAlone(t *testing.T) {
 	testenv.Equal(t, "charged", store.used(t, p, "key"), 11)
 	testenv.Eventually(t, "it is reported", func() bool { return len(store.seen(CallFailed)) == 1 })
 }
+
+func TestReleasesOutliveAStall(t *testing.T) {
+	store, proxy := behindProxy(t, Options{Timeout: 200 * time.Millisecond, PoolSize: 1})
+	limiter, claim := engine.Limiter{Store: store}, policy(t, engine.Concurrency{}, 100).Claim("key", 1)
+	store.awaitAnswers(t, patient, claim.Policy.Claim("key", 0))
+	var holds []*engine.Hold
+	for range 60 {
+		holds = append(holds, limiter.Hold(claim, store.must(t, claim)))
+	}
+	proxy.SetFault(redistest.Stall)
+	var releases sync.WaitGroup
+	for _, hold := range holds[10:] {
+		releases.Go(func() { _ = hold.Settle(t.Context(), 0) })
+	}
+	releases.Wait()
+	store.awaitDown(t)
+	proxy.SetFault(redistest.None)
+	// What was in a call during the stall may or may not have run, and is not repeated.
+	var used int64
+	testenv.Within(t, 5*time.Second, "the queued releases have arrived", func() bool {
+		decision, err := store.allow(t, claim.Policy.Claim("key", 0))
+		used = decision.Used
+		return err == nil && used <= 11
+	})
+	testenv.Equal(t, "the slots still held are counted", used >= 10, true)
+	for _, hold := range holds[:10] {
+		testenv.Check(t, hold.Settle(t.Context(), 0))
+	}
+}

@@ -36,6 +36,10 @@ type request struct {
 	open      atomic.Uint64 // the ticket, until the request is finished or abandoned
 	done      chan bool     // whether it was finished
 	abandoned bool
+
+	// taken is set by a call that is about to carry the request, or by a caller
+	// who withdraws it. Whoever is second knows what the other has done.
+	taken atomic.Bool
 }
 
 var requests = sync.Pool{New: func() any { return &request{done: make(chan bool, 1)} }}
@@ -44,6 +48,7 @@ func newRequest(ctx context.Context, op operation, deadline instant) *request {
 	r := requests.Get().(*request)
 	r.op, r.ctx, r.deadline, r.claims = op, ctx, deadline, r.claims[:0]
 	r.ticket++
+	r.taken.Store(false)
 	r.open.Store(r.ticket)
 	return r
 }
@@ -87,6 +92,9 @@ func (r *request) wait() error {
 	return r.err
 }
 
+// withdraw reports whether the request surely has not run, and never will.
+func (r *request) withdraw() bool { return !r.taken.Swap(true) }
+
 func (r *request) release() {
 	if !r.abandoned {
 		r.ctx = nil
@@ -94,12 +102,12 @@ func (r *request) release() {
 	}
 }
 
-// stillWanted finishes the requests whose callers have given up, and returns the others.
-func stillWanted(batch []*request) []*request {
-	now := monotonic()
+// stillWanted takes the requests whose callers will still wait at an instant,
+// and finishes the others.
+func stillWanted(batch []*request, at instant) []*request {
 	return slices.DeleteFunc(batch, func(r *request) bool {
 		err := r.ctx.Err()
-		if err == nil && now >= r.deadline {
+		if err == nil && (at >= r.deadline || r.taken.Swap(true)) {
 			err = errTimeout
 		}
 		if err != nil {

@@ -24,7 +24,7 @@ func (l *lane) send(batch []*request) {
 		l.conclude(batch, cmd)
 		return
 	}
-	groups := groupBySlot(batch)
+	groups := groupByKey(batch)
 	cmds := make([]scriptCmd, len(groups))
 	pipeline := l.client.Pipeline()
 	for i, group := range groups {
@@ -43,7 +43,8 @@ func (l *lane) sendable(batch []*request) []*request {
 		finishAll(batch, err)
 		return nil
 	}
-	return stillWanted(batch)
+	// A call at the last moment would charge, and be given up before its answer.
+	return stillWanted(batch, monotonic()+l.store.options.Timeout/10)
 }
 
 func lastDeadline(batch []*request) (last instant) {
@@ -53,8 +54,8 @@ func lastDeadline(batch []*request) (last instant) {
 	return last
 }
 
-// groupBySlot splits a batch by client key, and keeps the order within each.
-func groupBySlot(batch []*request) [][]*request {
+// groupByKey splits a batch by client key, and so by Cluster slot. It keeps the order within each.
+func groupByKey(batch []*request) [][]*request {
 	groups := make([][]*request, 0, len(batch))
 	positions := make(map[digest]int, len(batch))
 	for i, r := range batch {
@@ -111,6 +112,9 @@ func (l *lane) deliver(group []*request, cmd scriptCmd) bool {
 // It goes through the store's client, which follows Cluster redirections.
 func (l *lane) retry(group []*request) {
 	for pause := time.Duration(0); ; pause = min(2*pause+time.Millisecond, 20*time.Millisecond) {
+		for _, r := range group {
+			r.taken.Store(false)
+		}
 		time.Sleep(pause)
 		if group = l.sendable(group); len(group) == 0 {
 			return

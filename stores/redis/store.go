@@ -10,6 +10,7 @@ package redis
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -123,7 +124,7 @@ func (s *Store) Take(ctx context.Context, claims []engine.Claim, decisions []eng
 		return nil
 	}
 	if s.cluster != nil && slices.ContainsFunc(claims, func(c engine.Claim) bool { return c.Key != claims[0].Key }) {
-		return s.takeBySlot(ctx, s.deadline(), claims, decisions)
+		return s.takeByKey(ctx, s.deadline(), claims, decisions)
 	}
 	return s.take(ctx, opTake, s.deadline(), claims, decisions)
 }
@@ -157,6 +158,9 @@ func (s *Store) Adjust(ctx context.Context, a engine.Adjustment) (int64, error) 
 	r.add(&a.Claim)
 	r.stamp, r.refund, r.charge, r.settled = a.Stamp, a.Refund, a.Charge, a.Settled
 	if err := s.do(r); err != nil {
+		if r.withdraw() && !errors.Is(err, engine.ErrUnavailable) {
+			err = fmt.Errorf("%w: %w", engine.ErrUnavailable, err)
+		}
 		return 0, err
 	}
 	return r.readings[0].Stamp, nil

@@ -102,6 +102,14 @@ func testBans(t *testing.T, open Open) {
 		b.admits(p.Claim("key", 5))
 	})
 
+	each(t, open, "another key's refusal starts none", exact[:1], func(b *bench) {
+		p := b.policy(engine.PolicyConfig{Limit: 1, Window: time.Minute, Ban: time.Hour})
+		b.admits(p.Claim("spent", 1))
+		admitted := b.inParallel(50, 4, func(int) []engine.Claim { return []engine.Claim{p.Claim("key", 1), p.Claim("spent", 1)} })
+		want(b, "admitted", len(admitted), 0)
+		b.admits(p.Claim("key", 1))
+	})
+
 	each(t, open, "the wait can outlast it", exact, func(b *bench) {
 		claim := b.policy(engine.PolicyConfig{Limit: 1, Window: time.Minute, Ban: sec}).Claim("key", 1)
 		b.admits(claim)

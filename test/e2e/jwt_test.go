@@ -109,6 +109,14 @@ func TestClaimsServeKeysCostsAndMatchers(t *testing.T) {
 	n.Expect("200 200 429", "/inner?token="+token, nested("7", 1))
 }
 
+func TestSecondTokenEscapesNoMatcher(t *testing.T) {
+	t.Parallel()
+	n := site(t, "ratelimit_engine 1 366d {\njwt {\nunverified\n}\nmatch vars {jwt.plan} free\n}")
+	free := bearer(hs256(t, jwt.MapClaims{"plan": "free"}))
+	n.Expect("200 429", "/", free)
+	n.Expect("400", "/", free, "Authorization: other")
+}
+
 func TestPublicKeyFile(t *testing.T) {
 	t.Parallel()
 	key, err := rsa.GenerateKey(rand.Reader, 2048)

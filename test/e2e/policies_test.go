@@ -2,7 +2,10 @@ package e2e
 
 import (
 	"context"
+	"encoding/base64"
 	"fmt"
+	"io"
+	"net"
 	"net/http"
 	"strconv"
 	"strings"
@@ -102,6 +105,25 @@ func TestOnlyFailuresCount(t *testing.T) {
 	n.Expect("429", "/asset")
 }
 
+func TestHalfClosedGuessesCount(t *testing.T) {
+	t.Parallel()
+	// The hash is slow enough for Caddy to see the close before it answers.
+	hash, err := testcaddy.Command(t, "hash-password", "--plaintext", "right", "--bcrypt-cost", "8").Output()
+	testenv.Check(t, err)
+	n := site(t, "ratelimit_engine 3 366d {\ncost 0\nresponse_cost 1 401\n}\nbasic_auth {\nalice "+string(hash)+"}")
+	for i := range 3 {
+		conn, err := net.Dial("tcp", n.Addr)
+		testenv.Check(t, err)
+		guess := base64.StdEncoding.EncodeToString(fmt.Append(nil, "alice:", i))
+		_, _ = fmt.Fprintf(conn, "GET / HTTP/1.1\r\nHost: test\r\nAuthorization: Basic %s\r\n\r\n", guess)
+		testenv.Check(t, conn.(*net.TCPConn).CloseWrite())
+		answer, _ := io.ReadAll(conn)
+		contains(t, string(answer), "401 Unauthorized")
+		testenv.Check(t, conn.Close())
+	}
+	n.Expect("429", "/", rightPassword)
+}
+
 func meteredApp(t *testing.T, arrived chan<- struct{}) string {
 	return upstream(t, func(w http.ResponseWriter, r *http.Request) {
 		used, body := r.URL.Query().Get("used"), func() {
@@ -160,12 +182,11 @@ func TestMeteredWork(t *testing.T) {
 			}
 			reverse_proxy ` + meteredApp(t, arrived))
 		var total int64
-		// A request's slot is released after its tokens are settled.
 		expect := func(cost int64) {
 			t.Helper()
 			awaitUsed(t, f.b, "slots", "127.0.0.1", 0)
 			total += cost
-			testenv.Equal(t, "used", inspect(t, f.b, "tokens", "127.0.0.1").Used, total)
+			awaitUsed(t, f.b, "tokens", "127.0.0.1", total)
 		}
 		for _, path := range []string{"/header", "/trailer", "/unannounced"} {
 			for used, cost := range map[string]int64{"7": 7, "2500": 2500, "0": 0, "": 1000, "-5": 1000} {

@@ -43,6 +43,15 @@ func TestFailurePolicies(t *testing.T) {
 			on_failure closed
 			dry_run
 		}
+		route /twice {
+			ratelimit_engine {
+				name twice
+			}
+			ratelimit_engine {
+				name twice
+				on_failure closed
+			}
+		}
 		respond {http.ratelimit.outcome}`}
 	n := testcaddy.Start(t, c)
 	awaitHealth(t, n, 0)
@@ -50,13 +59,14 @@ func TestFailurePolicies(t *testing.T) {
 	open := n.Expect("200 200", "/open")
 	testenv.Equal(t, "open", open.Body+xFields(open), "failed//")
 	n.Expect("503 503", "/closed")
+	n.Expect("503", "/twice")
 	n.Expect("200 429", "/local")
 	output, _ := n.CLI("reset", "local", "127.0.0.1")
 	contains(t, output, "Error", "counted locally was cleared")
 	n.Expect("200", "/local")
 	n.Expect("200 200", "/trial")
 	testenv.Equal(t, "problem", n.Expect("503", "/problem").Body, `{"type":"about:blank","title":"Service Unavailable","status":503}`+"\n")
-	testenv.Equal(t, "failures", n.Metric("evaluation_failures_total"), 10)
+	testenv.Equal(t, "failures", n.Metric("evaluation_failures_total"), 12)
 	testenv.Equal(t, "error lines", len(n.Logged(`"level":"error"`))-len(n.Logged(`"msg":"request error"`)), 1)
 	contains(t, n.Logged("backend is down")[0], server.Addr, "connection refused")
 

@@ -1,0 +1,113 @@
+package redis
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"time"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+)
+
+// step is one call for those of a request's claims that have the same key.
+type step struct {
+	positions []int
+	turn      turn
+	checkOnly bool
+}
+
+// turn orders steps. Units that are given back later must not start a ban, so
+// keys that can be banned go after those that cannot.
+type turn int
+
+const (
+	plainTurn turn = iota
+	banTurn
+	dryRunTurn
+)
+
+func planSteps(claims []engine.Claim) (steps []step) {
+	for position, c := range claims {
+		at := slices.IndexFunc(steps, func(s step) bool { return claims[s.positions[0]].Key == c.Key })
+		if at < 0 {
+			at, steps = len(steps), append(steps, step{turn: dryRunTurn})
+		}
+		s := &steps[at]
+		s.positions = append(s.positions, position)
+		switch {
+		case c.DryRun:
+		case c.Policy.Ban() > 0:
+			s.turn = banTurn
+		case s.turn == dryRunTurn:
+			s.turn = plainTurn
+		}
+	}
+	slices.SortStableFunc(steps, func(a, b step) int { return cmp.Compare(a.turn, b.turn) })
+
+	// Only one of them can go last, so the others are checked before anything is taken.
+	var checks []step
+	for i, s := range steps {
+		if i > 0 && s.turn == banTurn && steps[i-1].turn == banTurn {
+			s.checkOnly = true
+			checks = append(checks, s)
+		}
+	}
+	return append(checks, steps...)
+}
+
+// takeByKey takes claims that a Cluster may hold on different shards, one key
+// after another. If one refuses, the rest are only checked, and the earlier ones
+// are given back.
+func (s *Store) takeByKey(ctx context.Context, deadline instant, claims []engine.Claim, decisions []engine.Decision) (failure error) {
+	clear(decisions)
+	steps, refused := planSteps(claims), false
+	for n, step := range steps {
+		if decisions[step.positions[0]].Answered {
+			continue // its check has refused
+		}
+		stepClaims, stepDecisions := make([]engine.Claim, len(step.positions)), make([]engine.Decision, len(step.positions))
+		for i, position := range step.positions {
+			stepClaims[i] = claims[position]
+		}
+		op := opTake
+		if refused || step.checkOnly {
+			op = opCheck
+		}
+		// A shard that stalls must leave time for the others.
+		share := (deadline - monotonic()) / time.Duration(min(2, len(steps)-n))
+		err := s.take(ctx, op, monotonic()+share, stepClaims, stepDecisions)
+		if step.checkOnly && !engine.Refuses(stepClaims, stepDecisions) {
+			continue
+		}
+		failure, refused = cmp.Or(err, failure), refused || engine.Refuses(stepClaims, stepDecisions)
+		for i, position := range step.positions {
+			decisions[position] = stepDecisions[i]
+		}
+	}
+	if refused {
+		s.giveBack(ctx, deadline, claims, decisions)
+	}
+	return failure
+}
+
+// giveBack refunds what the claims were charged. It waits until the deadline at
+// most, but the refunds go ahead after that.
+func (s *Store) giveBack(ctx context.Context, deadline instant, claims []engine.Claim, decisions []engine.Decision) {
+	done, refunds := make(chan struct{}, len(claims)), 0
+	for i := range claims {
+		if adjustment, charged := engine.Undo(claims[i], &decisions[i]); charged {
+			refunds++
+			go func() {
+				_, _ = s.Adjust(context.WithoutCancel(ctx), adjustment) // a charge that stays only makes the limit stricter
+				done <- struct{}{}
+			}()
+		}
+	}
+	for ; refunds > 0; refunds-- {
+		select {
+		case <-done:
+		case <-time.After(deadline - monotonic()):
+			return
+		}
+	}
+}
