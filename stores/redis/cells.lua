@@ -19,6 +19,10 @@ local function decode(key, logs, window)
   local cell = {a, b, c, d, since, false, expiry, window}
   if logs then
     cell.log = log_open(value, KEYS[key + 1])
+    if not cell.log then
+      stored[key] = false
+      return decode(key, logs, window)
+    end
   end
   return cell
 end

@@ -108,7 +108,7 @@ func (s *Store) watch(ctx context.Context, name string, h *health, probe func(co
 			return
 		case <-time.After(pause):
 			select {
-			case <-h.suspicion: // from the outage, which has been reported
+			case <-h.suspicion: //nolint:errcheck // it is from the outage, which has been reported
 			default:
 			}
 		case suspicion = <-early:

@@ -58,12 +58,18 @@ local function log_drop(log, before)
   end
 end
 
+-- Returns nil for positions that no log has, on which searches might never end.
 function log_open(value, hash)
-  if not value or #value < 58 then
+  if not value then
     return {'', 0, 0, 0, hash}
   end
-  local before, first = unpack_from('<I7I7', value, 45)
-  return {value:sub(59), before, first, first, hash}
+  local size = #value - 58
+  if size >= 0 and size <= 32 * 14 and size % 14 == 0 then
+    local before, first = unpack_from('<I7I7', value, 45)
+    if before < 2 ^ 50 and before % 32 == 0 and first * 32 <= before then
+      return {value:sub(59), before, first, first, hash}
+    end
+  end
 end
 
 local trims = {}
