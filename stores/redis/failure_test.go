@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -290,4 +291,34 @@ func TestReleasesOutliveAStall(t *testing.T) {
 	for _, hold := range holds[:10] {
 		testenv.Check(t, hold.Settle(t.Context(), 0))
 	}
+}
+
+func TestShortageOfCPUIsNoOutage(t *testing.T) {
+	store := open(t, Options{Addresses: []string{redistest.Start(t).Addr}, Timeout: 50 * time.Millisecond})
+	claim := policy(t, engine.FixedWindow{}, 1e9).Claim("key", 1)
+	store.awaitAnswers(t, patient, claim)
+
+	var stop atomic.Bool
+	var hogs sync.WaitGroup
+	defer hogs.Wait()
+	defer stop.Store(true)
+	for range 20 * runtime.GOMAXPROCS(0) {
+		hogs.Go(func() {
+			for !stop.Load() {
+				continue
+			}
+		})
+	}
+	testenv.Eventually(t, "the shortage shows", store.cpu.starved)
+	var overloaded atomic.Int64
+	underLoad(func(int64) {
+		if _, err := store.allow(t, claim); errors.Is(err, engine.ErrOverloaded) {
+			overloaded.Add(1)
+		} else if err != nil {
+			t.Error(err)
+		}
+	}, func() {
+		testenv.Eventually(t, "requests have timed out", func() bool { return overloaded.Load() > 100 })
+	})
+	testenv.Equal(t, "outages", len(store.seen(Down)), 0)
 }

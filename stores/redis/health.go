@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime"
 	"sync/atomic"
 	"time"
 
@@ -62,23 +61,16 @@ func (h *health) suspect(err error) {
 	}
 }
 
-// starved reports whether goroutines wait so long for a CPU that a timeout
-// says nothing about the server.
-func starved(timeout time.Duration) bool {
-	start := time.Now()
-	runtime.Gosched()
-	return time.Since(start) > timeout/4
-}
-
 // watch probes a server until ctx ends, and reports when an outage starts and ends.
 func (s *Store) watch(ctx context.Context, name string, h *health, probe func(context.Context) error) {
 	var suspicion error
 	for {
 		start := monotonic()
-		// Each step has the timeout, but a new connection takes several steps.
-		probeCtx, cancel := context.WithTimeout(ctx, s.options.dialTimeout()+2*s.options.Timeout)
-		err := probe(probeCtx)
-		cancel()
+		s.cpu.starved() // keeps its baseline recent
+		err := s.attempt(ctx, probe)
+		if isSilence(err) && h.ailment.Load() == nil {
+			err = s.attempt(ctx, probe) // one pause is no outage
+		}
 		if ctx.Err() != nil {
 			return
 		}
@@ -91,7 +83,7 @@ func (s *Store) watch(ctx context.Context, name string, h *health, probe func(co
 			}
 		case errors.Is(err, errUnsaved):
 			s.sicken(name, h, &ailment{cause: err})
-		case h.answeredSince(start) && !goredis.IsReadOnlyError(err), isTimeout(err) && starved(s.options.Timeout):
+		case h.answeredSince(start) && !goredis.IsReadOnlyError(err), isSilence(err) && s.cpu.starved():
 			// The probe was unlucky, or lost to load.
 		default:
 			s.sicken(name, h, &ailment{cause: err, down: fmt.Errorf("%w: %v", engine.ErrUnavailable, err)}) //nolint:errorlint // the cause is old news
@@ -114,6 +106,17 @@ func (s *Store) watch(ctx context.Context, name string, h *health, probe func(co
 		case suspicion = <-early:
 		}
 	}
+}
+
+func (s *Store) attempt(ctx context.Context, probe func(context.Context) error) error {
+	// Each step has the timeout, but a new connection takes several steps.
+	ctx, cancel := context.WithTimeout(ctx, s.options.dialTimeout()+2*s.options.Timeout)
+	defer cancel()
+	return probe(ctx)
+}
+
+func isSilence(err error) bool {
+	return isTimeout(err) || errors.Is(err, goredis.ErrPoolTimeout)
 }
 
 func (s *Store) sicken(name string, h *health, a *ailment) {

@@ -116,9 +116,17 @@ func (l *lane) explain(r *request, err error) error {
 	if err == nil || !errors.Is(err, errTimeout) {
 		return err
 	}
+	l.mu.Lock()
+	thronged := l.crowd > maxBatchClaims
+	l.mu.Unlock()
 	timeout := l.store.options.Timeout
-	if l.answeredSince(r.deadline-timeout/2) || starved(timeout) {
+	switch wokeLate := monotonic() > r.deadline+timeout/4; {
+	case l.answeredSince(r.deadline-timeout/2) || wokeLate || l.store.cpu.starved():
 		l.store.notice(Event{Kind: Overloaded, Server: l.name, Err: errBacklog})
+		return errBacklog
+	case thronged:
+		// It could be either. Until the probe knows, load is the safer guess.
+		l.suspect(nil)
 		return errBacklog
 	}
 	l.suspect(err)

@@ -35,6 +35,7 @@ type Store struct {
 	started sync.Once
 
 	retries    atomic.Uint64
+	cpu        cpuGauge
 	quietUntil [eventKinds]atomic.Int64
 }
 
@@ -46,7 +47,7 @@ func New(options Options) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{options: options, client: client, name: name}
+	s := &Store{options: options, client: client, name: name, cpu: cpuGauge{timeout: options.Timeout}}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	if client, ok := client.(*goredis.ClusterClient); ok {
 		s.cluster = &cluster{client: client, slots: newHealth(), lanes: map[*goredis.Client]*lane{}}
