@@ -80,12 +80,13 @@ type Handler struct {
 	exempt       []netip.Prefix
 	writeProblem bool
 
-	ctx         caddy.Context
-	app         *App
-	backend     *backend
-	server      *caddyhttp.Server
-	logger      *zap.Logger
-	keyedByPeer bool // a rule may key on the client's address
+	ctx            caddy.Context
+	app            *App
+	backend        *backend
+	server         *caddyhttp.Server
+	logger         *zap.Logger
+	hasErrorRoutes bool
+	keyedByPeer    bool // a rule may key on the client's address
 }
 
 // CaddyModule returns the Caddy module information.
@@ -110,6 +111,10 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 	}
 	h.ctx, h.app, h.logger = ctx, app.(*App), ctx.Logger()
 	h.server, _ = ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
+	h.hasErrorRoutes = h.server != nil && hasRoutes(h.server.Errors) || slices.ContainsFunc(ctx.Modules(), func(parent caddy.Module) bool {
+		subroute, ok := parent.(*caddyhttp.Subroute)
+		return ok && hasRoutes(subroute.Errors)
+	})
 
 	if h.backend, err = h.app.backendFor(h.Backend); err != nil {
 		return h.Rules[0].blameHandler(err)
@@ -127,6 +132,10 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 		h.keyedByPeer = h.keyedByPeer || !global
 	}
 	return nil
+}
+
+func hasRoutes(config *caddyhttp.HTTPErrorConfig) bool {
+	return config != nil && len(config.Routes) > 0
 }
 
 // compile checks all that needs nothing outside the handler. The Caddyfile

@@ -14,17 +14,12 @@ type pass struct {
 	visit   *visit
 	earlier *pass
 
-	meetings  []meeting
-	claims    []engine.Claim // of the meetings that ask the backend
-	decisions []engine.Decision
-	outcome   engine.Outcome
-	holds     int // while there are any, the pass keeps the backend open
-	writer    headers.Writer
+	meetings []meeting
+	outcome  engine.Outcome
+	holds    int // while there are any, the pass keeps the backend open
+	writer   headers.Writer
 
-	// Room for a handler with one rule.
-	oneMeeting  [1]meeting
-	oneClaim    [1]engine.Claim
-	oneDecision [1]engine.Decision
+	oneMeeting [1]meeting // room for a handler with one rule
 }
 
 // meeting is one rule that applies to a request.
@@ -65,9 +60,9 @@ func (a *account) settle(reserved, final int64) (share int64) {
 
 // gather finds the rules that apply to the request, and what it asks of each.
 func (p *pass) gather(r *http.Request) error {
-	p.meetings, p.claims, p.decisions = p.oneMeeting[:0], p.oneClaim[:0], p.oneDecision[:]
+	p.meetings = p.oneMeeting[:0]
 	if n := len(p.handler.Rules); n > 1 {
-		p.meetings, p.claims, p.decisions = make([]meeting, 0, n), make([]engine.Claim, 0, n), make([]engine.Decision, n)
+		p.meetings = make([]meeting, 0, n)
 	}
 	for _, rule := range p.handler.Rules {
 		claim, key, err := rule.claim(r, p.visit.replacer)
@@ -83,7 +78,6 @@ func (p *pass) gather(r *http.Request) error {
 			p.meet(rule, claim, key)
 		}
 	}
-	p.decisions = p.decisions[:len(p.claims)]
 	return nil
 }
 
@@ -105,9 +99,6 @@ func (p *pass) meet(rule *Rule, claim engine.Claim, key keyresolvers.Key) {
 		m.claim.Cost = max(0, m.cost-earlier.paid)
 		m.asks = m.claim.Cost > 0 || claim.Reserve && earlier.paid == 0
 	}
-	if m.asks {
-		p.claims = append(p.claims, m.claim)
-	}
 }
 
 // accountOf returns the account that this pass or an earlier one has for a claim.
@@ -124,12 +115,10 @@ func (p *pass) accountOf(claim *engine.Claim) *account {
 
 // book enters the decisions in the accounts, and holds what stays open.
 func (p *pass) book(limiter *engine.Limiter) {
-	served, decisions := p.outcome == engine.Admitted || p.outcome == engine.Unchecked, p.decisions
+	served := p.outcome == engine.Admitted || p.outcome == engine.Unchecked
 	for i := range p.meetings {
 		m := &p.meetings[i]
-		if m.asks {
-			m.decision, decisions = decisions[0], decisions[1:]
-		} else {
+		if !m.asks {
 			m.decision = *m.account.decision
 			m.decision.Stamp = 0
 		}

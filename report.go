@@ -98,17 +98,17 @@ func startSpan(ctx context.Context) trace.Span {
 	return span
 }
 
-func (p *pass) endSpan(span trace.Span, err error) {
+func endSpan(span trace.Span, backend string, claims []engine.Claim, decisions []engine.Decision, err error) {
 	var worst outcome
 	var rules, refusing []string
-	for i := range p.claims {
-		name, o := p.claims[i].Policy.Config().Name, outcomeOf(&p.claims[i], &p.decisions[i])
+	for i := range claims {
+		name, o := claims[i].Policy.Config().Name, outcomeOf(&claims[i], &decisions[i])
 		if rules, worst = append(rules, name), max(worst, o); o == outcomeRejected {
 			refusing = append(refusing, name)
 		}
 	}
 	span.SetAttributes(
-		attribute.String("ratelimit.backend", p.handler.backend.name),
+		attribute.String("ratelimit.backend", backend),
 		attribute.String("ratelimit.outcome", worst.String()),
 		attribute.StringSlice("ratelimit.rules", rules),
 		attribute.StringSlice("ratelimit.refused_by", refusing),

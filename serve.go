@@ -1,10 +1,8 @@
 package ratelimit
 
 import (
-	"context"
 	"errors"
 	"net/http"
-	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
@@ -52,44 +50,10 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	return p.proceed(w, r, next)
 }
 
-// evaluate asks the backend, and holds the claims whose cost stays open.
-func (p *pass) evaluate(r *http.Request) engine.Outcome {
-	p.outcome = engine.Admitted
-	store, err := p.handler.backend.acquire()
-	if err != nil {
-		return engine.Failed
-	}
-	limiter := engine.Limiter{Store: store, OnFailure: p.handler.onFailure, Local: p.handler.app.local}
-	if len(p.claims) > 0 {
-		p.outcome = p.take(r.Context(), &limiter)
-	}
-	if p.book(&limiter); p.holds == 0 {
-		p.handler.backend.release()
-	}
-	p.report(r)
-	return p.outcome
-}
-
-func (p *pass) take(ctx context.Context, limiter *engine.Limiter) engine.Outcome {
-	counts, span, start := p.handler.backend.counts, startSpan(ctx), time.Since(processStart)
-	outcome, err := limiter.Take(ctx, p.claims, p.decisions)
-	counts.Duration.Observe((time.Since(processStart) - start).Seconds())
-	if err != nil && !errors.Is(err, context.Canceled) {
-		counts.Failures.Add(1)
-	}
-	if span != nil {
-		p.endSpan(span, err)
-	}
-	return outcome
-}
-
-// processStart lets take read the monotonic clock alone, at half the cost of time.Now.
-var processStart = time.Now()
-
 // stop answers with an error's status, through the error routes where that works.
 func (p *pass) stop(w http.ResponseWriter, r *http.Request, err error) error {
 	failure, _ := errors.AsType[caddyhttp.HandlerError](err)
-	status, server := failure.StatusCode, p.handler.server
+	status := failure.StatusCode
 	switch {
 	case status == 0:
 		return err
@@ -97,7 +61,7 @@ func (p *pass) stop(w http.ResponseWriter, r *http.Request, err error) error {
 		headers.WriteProblem(w, status, p.quotas(nil))
 	case r.Context().Value(caddyhttp.ErrorCtxKey) != nil:
 		w.WriteHeader(status) // in an error route, Caddy would answer a second error with the first one's status
-	case status == http.StatusServiceUnavailable && (server == nil || server.Errors == nil || len(server.Errors.Routes) == 0):
+	case status == http.StatusServiceUnavailable && !p.handler.hasErrorRoutes:
 		w.WriteHeader(status) // Caddy would log each request with its headers
 	default:
 		return err

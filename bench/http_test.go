@@ -31,7 +31,7 @@ end`, httpKeys)
 
 // wrk loads an address for one round. Either every response is a refusal, or none is.
 func wrk(b *testing.B, addr string, refusals bool) (s sample) {
-	duration := fmt.Sprint(max(1, int(2*roundTime.Seconds())), "s")
+	duration := fmt.Sprint(max(1, int(4*roundTime.Seconds())), "s")
 	output, err := exec.Command("wrk", "-t1", "-c128", "-d"+duration, "-s", testenv.WriteFile(b, "keys.lua", wrkScript), "http://"+addr).CombinedOutput()
 	testenv.Check(b, err)
 	var microseconds, refused, broken, p50, p99 float64

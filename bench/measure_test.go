@@ -17,8 +17,8 @@ import (
 )
 
 var (
-	rounds    = flag.Int("rounds", 7, "how often each contender is measured")
-	roundTime = flag.Duration("round", time.Second, "the length of a round; HTTP rounds take twice as long")
+	rounds    = flag.Int("rounds", 11, "how often each contender is measured")
+	roundTime = flag.Duration("round", 500*time.Millisecond, "the length of a round; HTTP rounds take four times as long")
 )
 
 func TestMain(m *testing.M) { testcaddy.Main(m) }

@@ -15,7 +15,7 @@ import (
 func TestSentinelFailoverUnderLoad(t *testing.T) {
 	t.Parallel()
 	primary, replica := redistest.StartPair(t)
-	store := open(t, Options{Addresses: redistest.Addrs(redistest.StartSentinels(t, "main", primary)), Sentinel: "main"})
+	store := open(t, Options{Addresses: redistest.Addrs(redistest.StartSentinels(t, "main", primary)), Sentinel: "main", Timeout: 5 * time.Second})
 	p := policy(t, engine.FixedWindow{}, 100)
 	store.awaitAnswers(t, patient, p.Claim("key", 0))
 
@@ -136,7 +136,6 @@ func TestDeadShardUnderLoad(t *testing.T) {
 }
 
 func TestShardFailover(t *testing.T) {
-	t.Parallel()
 	nodes, replica := redistest.StartCluster(t), redistest.StartClusterNode(t)
 	replica.Do("cluster", "meet", "127.0.0.1", nodes[0].Port)
 	testenv.Eventually(t, "the replica follows", func() bool { return replica.Client.ClusterReplicate(t.Context(), nodes[2].ID()).Err() == nil })

@@ -23,7 +23,6 @@ func awaitHealth(t *testing.T, n *node, up int) {
 }
 
 func TestFailurePolicies(t *testing.T) {
-	t.Parallel()
 	server := redistest.Start(t)
 	server.Kill()
 	c := config{Global: testcaddy.Redis("url redis://:hunter2@" + server.Addr), Site: `
@@ -211,4 +210,16 @@ func TestTLS(t *testing.T) {
 	server.Do("config", "set", "tls-auth-clients", "no")
 	n.Reload(with("rediss://"+addr, "ca_file "+cert, "server_name redis.test"))
 	n.Expect("200 429", "/")
+}
+
+func TestSubroutesErrorRoutesStyleTheFailure(t *testing.T) {
+	t.Parallel()
+	n := testcaddy.New(t)
+	n.Run("caddy.json", fmt.Sprintf(`{"apps": {
+		"ratelimit_engine": {"backends": {"redis": {"url": %q}}},
+		"http": {"servers": {"s": {"listen": [%q], "routes": [{"handle": [{"handler": "subroute",
+			"routes": [{"handle": [{"handler": "ratelimit_engine", "on_failure": "closed", "rules": [{"name": "api"}]}]}],
+			"errors": {"routes": [{"handle": [{"handler": "static_response", "body": "styled"}]}]}
+		}]}]}}}}}`, testenv.FreeAddr(t), n.Addr))
+	testenv.Equal(t, "body", n.Expect("503", "/").Body, "styled")
 }
