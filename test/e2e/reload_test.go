@@ -124,6 +124,8 @@ func TestManyReloadsUnderLoad(t *testing.T) {
 		})
 	}
 	for i := 1; i <= 200; i++ {
+		before := served.Load()
+		testenv.Eventually(t, "requests flow", func() bool { return served.Load() >= before+20 })
 		testenv.Equal(t, "the reload's error", n.TryReload(version(i)), "")
 	}
 	stop.Store(true)
