@@ -55,11 +55,15 @@ func (l *lane) setAlarm(at instant) {
 	}
 }
 
+// expire wakes the callers that are due, and leaves the alarm on only if others wait.
 func (l *lane) expire() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	now := monotonic()
-	l.alarmAt = 0
+	if l.alarmAt != 0 {
+		l.alarm.Stop()
+		l.alarmAt = 0
+	}
 	l.watched = slices.DeleteFunc(l.watched, func(w watched) bool {
 		if w.deadline <= now {
 			w.request.abandon(w.ticket)

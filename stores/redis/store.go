@@ -71,6 +71,7 @@ func (s *Store) newLane(client *goredis.Client, name string, home digest) *lane 
 	ctx, stop := context.WithCancel(s.ctx)
 	l := &lane{store: s, client: client, name: name, home: home, stop: stop, health: newHealth()}
 	go s.watch(ctx, name, &l.health, l.probe)
+	context.AfterFunc(ctx, l.expire) // a pending alarm would keep a closed store in memory
 	return l
 }
 

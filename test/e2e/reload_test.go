@@ -10,6 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/redistest"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/testcaddy"
@@ -140,7 +141,6 @@ func TestManyReloadsUnderLoad(t *testing.T) {
 		connections, _ := strconv.Atoi(server.Info("connected_clients"))
 		return ownGoroutines(n) <= goroutines && connections <= 4
 	})
-	if grown := liveHeap(n) - heap; grown > 4<<20 {
-		t.Errorf("the heap has grown by %d bytes", grown)
-	}
+	// A replaced server, and its config, stay until its last connection has ended.
+	testenv.Within(t, 20*time.Second, "the heap is back", func() bool { return liveHeap(n)-heap < 1<<20 })
 }
