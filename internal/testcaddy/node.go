@@ -136,13 +136,19 @@ func (n *Node) Logged(text string) (lines []string) {
 	return lines
 }
 
-// Admin calls the admin API, with JSON unless headers say otherwise.
-func (n *Node) Admin(method, path, body string, headers ...string) Response {
+// Admin calls the admin API, with JSON unless headers say otherwise. Each load
+// replaces the admin listener, which can reset a connection, so it tries again.
+func (n *Node) Admin(method, path, body string, headers ...string) (response Response) {
 	n.t.Helper()
 	if len(headers) == 0 {
 		headers = []string{"Content-Type: application/json"}
 	}
-	response, err := send(http.DefaultClient, method, "http://"+n.AdminAddr+path, body, append(headers, "Connection: close"))
+	var err error
+	for range 3 {
+		if response, err = send(http.DefaultClient, method, "http://"+n.AdminAddr+path, body, append(headers, "Connection: close")); err == nil {
+			break
+		}
+	}
 	testenv.Check(n.t, err)
 	return response
 }
