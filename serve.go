@@ -14,7 +14,7 @@ import (
 const statusClientClosed = 499
 
 // These are made once, and without caddyhttp.Error's ID and trace, which would
-// slow a flood of refusals by a fifth.
+// slow a flood of refusals.
 var (
 	errRefused     error = caddyhttp.HandlerError{StatusCode: http.StatusTooManyRequests, Err: errors.New("rate limit exceeded")}
 	errUnavailable error = caddyhttp.HandlerError{StatusCode: http.StatusServiceUnavailable, Err: errors.New("the rate limiter's backend gave no answer")}

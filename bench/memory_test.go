@@ -36,24 +36,16 @@ func (r *report) memory(b *testing.B) {
 	}
 }
 
-func liveHeap() float64 {
-	var stats runtime.MemStats
-	runtime.GC()
-	runtime.GC()
-	runtime.ReadMemStats(&stats)
-	return float64(stats.HeapAlloc)
-}
-
 // footprint measures each figure once: they do not vary.
 func (r *report) footprint(b *testing.B) {
 	keys, heap := addresses(1_000_000), comparison{work: "Heap for each of 1,000,000 keys"}
 	var kept []decide
 	for _, l := range memoryLimiters(b) {
-		before, decide := liveHeap(), l.open(quota{5, time.Hour})
+		before, decide := float64(testenv.LiveHeap()), l.open(quota{5, time.Hour})
 		for _, key := range keys {
 			_, _ = decide(strings.Clone(key)) // a request's key is its own string
 		}
-		heap.results, kept = append(heap.results, result{l.name, l.role, sample{bytes: (liveHeap() - before) / 1e6}}), append(kept, decide)
+		heap.results, kept = append(heap.results, result{l.name, l.role, sample{bytes: (float64(testenv.LiveHeap()) - before) / 1e6}}), append(kept, decide)
 	}
 	runtime.KeepAlive(kept)
 	runtime.KeepAlive(keys)

@@ -139,18 +139,18 @@ func BenchmarkFlood(b *testing.B) {
 	const keys = 10_000_000
 	for b.Loop() {
 		latencies := make([]time.Duration, keys)
-		before, full := liveHeap(), 0.0
+		before, full := float64(testenv.LiveHeap()), 0.0
 		limiter, p := &engine.Limiter{Store: newMemory(b)}, policy(b, engine.FixedWindow{}, quota{100, time.Hour})
 		for i := range keys {
 			if i == memory.DefaultMaxKeys {
-				full = liveHeap()
+				full = float64(testenv.LiveHeap())
 			}
 			key, start := strconv.Itoa(i), time.Now()
 			admit(b, limiter, p, key, 1)
 			latencies[i] = time.Since(start)
 		}
 		b.ReportMetric((full-before)/1e6, "MB-at-1M")
-		b.ReportMetric((liveHeap()-before)/1e6, "MB-at-10M")
+		b.ReportMetric((float64(testenv.LiveHeap())-before)/1e6, "MB-at-10M")
 		slices.Sort(latencies)
 		b.ReportMetric(float64(latencies[keys/2]), "p50-ns")
 		b.ReportMetric(float64(latencies[keys-keys/10_000]), "p99.99-ns")

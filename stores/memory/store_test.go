@@ -41,14 +41,6 @@ func used(t *testing.T, s *Store, p *engine.Policy, key string) int64 {
 	return d.Used
 }
 
-func heap() int64 {
-	var stats runtime.MemStats
-	runtime.GC()
-	runtime.GC()
-	runtime.ReadMemStats(&stats)
-	return int64(stats.HeapAlloc)
-}
-
 func TestContract(t *testing.T) {
 	storetest.Run(t, func(t *testing.T, clock func() time.Time) engine.Store { return open(t, Options{Clock: clock}) })
 }
@@ -133,15 +125,15 @@ func TestLogsFollowWhatWasAdmitted(t *testing.T) {
 	var clock storetest.Clock
 	s := open(t, Options{Clock: clock.Now})
 	p := policy(t, engine.PolicyConfig{Limit: 1_000_000, Window: time.Minute, Algorithm: engine.SlidingWindow{}})
-	before := heap()
+	before := testenv.LiveHeap()
 	for i := range 10_000 {
 		take(s, p.Claim(strconv.Itoa(i), 1))
 	}
-	full := heap() - before
+	full := testenv.LiveHeap() - before
 	clock.Advance(time.Minute)
 	s.tidy()
 	testenv.Equal(t, "keys after the window", s.Keys(), 0)
-	if left := heap() - before; full > 4<<20 || left > full/2 {
+	if left := testenv.LiveHeap() - before; full > 4<<20 || left > full/2 {
 		t.Fatalf("10,000 logs take %d bytes, and %d after the window", full, left)
 	}
 	runtime.KeepAlive(s)
