@@ -25,11 +25,12 @@ var ctx = context.Background()
 
 func (q quota) perHour() int { return int(time.Hour / q.interval) }
 
+// policy has the longest window, because ours are aligned to the clock, and an hour's could end during a run.
 func policy(b *testing.B, algorithm engine.Algorithm, q quota) *engine.Policy {
-	config := engine.PolicyConfig{Name: "bench", Algorithm: algorithm, Limit: int64(q.capacity), Window: time.Hour}
+	config := engine.PolicyConfig{Name: "bench", Algorithm: algorithm, Limit: int64(q.capacity), Window: engine.MaxWindow}
 	switch traits := algorithm.Traits(); {
 	case traits.Bursts:
-		config.Limit, config.Burst = int64(q.perHour()), int64(q.capacity)
+		config.Limit, config.Burst, config.Window = int64(q.perHour()), int64(q.capacity), time.Hour
 	case traits.Leases:
 		config.Window = 0
 	}

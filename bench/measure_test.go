@@ -98,18 +98,9 @@ func median[T float64 | time.Duration](samples []sample, figure func(sample) T) 
 // decide asks a limiter about one request.
 type decide func(key string) (allowed bool, err error)
 
-// addresses returns distinct keys that look like clients' addresses.
-func addresses(count int) []string {
-	keys := make([]string, count)
-	for i := range keys {
-		keys[i] = fmt.Sprintf("10.%d.%d.%d", i>>16, i>>8&255, i&255)
-	}
-	return keys
-}
-
-// drive calls a limiter on random keys for one round. Every limit is out of
-// reach, so an error or a refusal is a fault. If timed, it times one call in 16.
-func drive(b *testing.B, callers int, keys []string, timed bool, limiter decide) sample {
+// drive calls a limiter for one round. An error or a wrong verdict is a fault.
+// If timed, it times one call in 16.
+func drive(b *testing.B, t traffic, timed bool, limiter decide) sample {
 	var (
 		stop      atomic.Bool
 		group     sync.WaitGroup
@@ -118,16 +109,16 @@ func drive(b *testing.B, callers int, keys []string, timed bool, limiter decide)
 		latencies []time.Duration
 	)
 	start := time.Now()
-	for range callers {
+	for range t.callers {
 		group.Go(func() {
 			var own []time.Duration
-			calls := 0
+			calls, nextKey := 0, t.source()
 			for ; !stop.Load(); calls++ {
 				var began time.Time
 				if timed && calls%16 == 15 {
 					began = time.Now()
 				}
-				if allowed, err := limiter(keys[rand.IntN(len(keys))]); !allowed || err != nil {
+				if allowed, err := limiter(nextKey()); allowed == t.spent || err != nil {
 					b.Errorf("allowed: %t, error: %v", allowed, err)
 					return
 				}
@@ -158,7 +149,7 @@ type limiter struct {
 }
 
 // quota is a capacity that comes back at one unit in each interval, or at the
-// end of an hour's window. Units come back slowly, so keys stay stored.
+// end of a window. Units come back slowly, so keys stay stored.
 type quota struct {
 	capacity int
 	interval time.Duration

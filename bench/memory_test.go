@@ -29,7 +29,7 @@ func (r *report) memory(b *testing.B) {
 				for _, key := range keys {
 					_, _ = decide(key) // drive checks the verdicts
 				}
-				contenders = append(contenders, contender{l.name, l.role, func() sample { return drive(b, 2, keys, false, decide) }})
+				contenders = append(contenders, contender{l.name, l.role, func() sample { return drive(b, traffic{callers: 2, keys: keys}, false, decide) }})
 			}
 			r.compare("Memory, 2 threads, "+grouped(float64(keyCount))+map[bool]string{true: " key", false: " keys"}[keyCount == 1], contenders...)
 		})

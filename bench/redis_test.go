@@ -55,15 +55,22 @@ func withRedisCPU(servers []*redistest.Server, round func() sample) func() sampl
 	}
 }
 
-func (r *report) onRedis(b *testing.B, work string, servers []*redistest.Server, callers, keyCount int, limiters ...limiter) {
-	keys := addresses(keyCount)
+func (r *report) onRedis(b *testing.B, work string, servers []*redistest.Server, t traffic, limiters ...limiter) {
 	for _, server := range servers {
 		server.Do("flushall")
 	}
 	var contenders []contender
 	for _, l := range limiters {
-		decide := l.checked(b, redisQuota)
-		contenders = append(contenders, contender{l.name, l.role, withRedisCPU(servers, func() sample { return drive(b, callers, keys, true, decide) })})
+		var decide decide
+		if t.spent {
+			decide = l.checked(b, quota{1, time.Hour})
+			for _, key := range t.keys {
+				_, _ = decide(key) // drive checks the verdicts
+			}
+		} else {
+			decide = l.checked(b, redisQuota)
+		}
+		contenders = append(contenders, contender{l.name, l.role, withRedisCPU(servers, func() sample { return drive(b, t, true, decide) })})
 	}
 	r.compare(work, contenders...)
 }
@@ -71,13 +78,21 @@ func (r *report) onRedis(b *testing.B, work string, servers []*redistest.Server,
 func (r *report) redis(b *testing.B) {
 	server := redistest.Start(b)
 	r.redisVersion = server.Info("redis_version")
-	options, client, servers := redis.Options{Addresses: []string{server.Addr}}, peerClient(b, server.Addr), []*redistest.Server{server}
-	limiters := []limiter{engineOnRedis(b, engine.GCRA{}, options), engineOnRedis(b, engine.FixedWindow{}, options), redisRate(client), ululeRedis(b, client)}
-	b.Run("many", func(b *testing.B) {
-		r.onRedis(b, "Redis, 256 callers, 100,000 keys", servers, 256, 100_000, append(limiters, engineOnRedis(b, engine.SlidingWindow{}, options))...)
-	})
-	b.Run("hot", func(b *testing.B) { r.onRedis(b, "Redis, 256 callers, one key", servers, 256, 1, limiters...) })
-	b.Run("lone", func(b *testing.B) { r.onRedis(b, "Redis, one caller", servers, 1, 100_000, limiters...) })
+	options, client, keys := redis.Options{Addresses: []string{server.Addr}}, peerClient(b, server.Addr), addresses(100_000)
+	peers := append([]limiter{redisRate(client), ululeRedis(b, client)}, pipelinedPeers(b, server)...)
+	fixed, gcra := engineOnRedis(b, engine.FixedWindow{}, options), engineOnRedis(b, engine.GCRA{}, options)
+	run := func(name, work string, t traffic, ours ...limiter) {
+		b.Run(name, func(b *testing.B) {
+			r.onRedis(b, "Redis, "+work, []*redistest.Server{server}, t, append(ours, peers...)...)
+		})
+	}
+	run("many", "100,000 keys, 256 callers", traffic{callers: 256, keys: keys}, fixed, gcra, engineOnRedis(b, engine.SlidingWindow{}, options))
+	run("few", "100,000 keys, 8 callers", traffic{callers: 8, keys: keys}, fixed, gcra)
+	run("lone", "100,000 keys, one caller", traffic{callers: 1, keys: keys}, fixed, gcra)
+	run("skewed256", "skewed keys, 256 callers", traffic{callers: 256, keys: keys, skewed: true}, fixed)
+	run("skewed8", "skewed keys, 8 callers", traffic{callers: 8, keys: keys, skewed: true}, fixed)
+	run("hot", "one key, 256 callers", traffic{callers: 256, keys: keys[:1]}, fixed)
+	run("flood", "1,000 keys over their limit, 256 callers", traffic{callers: 256, keys: keys[:1000], spent: true}, fixed)
 }
 
 func (r *report) distantRedis(b *testing.B) {
@@ -85,7 +100,7 @@ func (r *report) distantRedis(b *testing.B) {
 	proxy := redistest.StartProxy(b, server.Addr)
 	proxy.SetDelay(time.Millisecond)
 	for _, callers := range []int{8, 256} {
-		r.onRedis(b, fmt.Sprintf("Redis 1 ms away, %d callers", callers), []*redistest.Server{server}, callers, 100_000,
+		r.onRedis(b, fmt.Sprintf("Redis 1 ms away, %d callers", callers), []*redistest.Server{server}, traffic{callers: callers, keys: addresses(100_000)},
 			engineOnRedis(b, engine.GCRA{}, redis.Options{Addresses: []string{proxy.Addr}}), redisRate(peerClient(b, proxy.Addr)))
 	}
 }
@@ -94,6 +109,6 @@ func (r *report) cluster(b *testing.B) {
 	nodes := redistest.StartCluster(b)
 	client := goredis.NewClusterClient(&goredis.ClusterOptions{Addrs: redistest.Addrs(nodes), PoolSize: 256})
 	b.Cleanup(func() { _ = client.Close() })
-	r.onRedis(b, "Cluster of three, 256 callers, 100,000 keys", nodes, 256, 100_000,
+	r.onRedis(b, "Cluster of three, 256 callers, 100,000 keys", nodes, traffic{callers: 256, keys: addresses(100_000)},
 		engineOnRedis(b, engine.GCRA{}, redis.Options{Addresses: redistest.Addrs(nodes), Cluster: true}), redisRate(client))
 }
