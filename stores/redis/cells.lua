@@ -1,67 +1,70 @@
--- Reads each key of a batch once, and writes each changed key once.
+-- Reads all keys of a batch at once, and keeps their new values until it is decided.
 --
--- A cell is {a, b, c, d, since, expires, expiry, window}. expires is when it is
--- as new, and false until it has changed. expiry is its key's, in milliseconds.
--- It is stored as five 7-byte words, the expiry in 6 bytes and a check in 3.
+-- A cell is stored as five 7-byte words (the algorithm's four, and since), its
+-- key's expiry in milliseconds in 6 bytes, and a check in 3.
 
-local stored = call('MGET', unpack(KEYS))
-local cells = {}
+local values = redis.call('MGET', unpack(KEYS))
+local changed = {} -- for each key: its new expiry, or 0 if it keeps its own
 
--- A value that fails the check is not ours. It reads as a new key.
-local function decode(key, logs, window)
-  local value, a, b, c, d, since, expiry, check = stored[key]
+-- Puts a key's four words, and its log if it has one, into a table that is used
+-- again and again. Returns since and expiry. A value that fails the check is not
+-- ours, and reads as a new key.
+local function read(cell, key, logs)
+  local value, a, b, c, d, since, expiry, check = values[key]
   if value and #value >= 44 then
     a, b, c, d, since, expiry, check = unpack_from('<I7I7I7I7I7I6I3', value)
   end
   if not check or check ~= (a + b + c + d + since + expiry + #value) % 16777216 then
     value, a, b, c, d, since, expiry = false, 0, 0, 0, 0, 0, 0
   end
-  local cell = {a, b, c, d, since, false, expiry, window}
   if logs then
-    cell.log = log_open(value, KEYS[key + 1])
+    cell.log = log_open(key, value)
     if not cell.log then
-      stored[key] = false
-      return decode(key, logs, window)
+      cell.log, a, b, c, d, since, expiry = log_open(key, false), 0, 0, 0, 0, 0, 0
     end
   end
-  return cell
+  cell[1], cell[2], cell[3], cell[4] = a, b, c, d
+  return since, expiry
+end
+
+-- Gives a key the value of a cell, which is as new at the instant expires.
+local function write(cell, key, since, expiry, expires, window)
+  if expires < expiry * 1000 then
+    changed[key] = changed[key] or 0
+  else
+    -- Setting an expiry costs as much as the write itself. So a key that
+    -- outgrows its own gets some slack, and later writes keep that.
+    if expiry * 1000 > now + 1000 then
+      expires = expires + math.min(3 * (expires - now), window / 8)
+    end
+    expiry = math.floor(max(now, math.min(expires, now + 3153600000000000)) / 1000) + 1 -- within the horizon
+    changed[key] = expiry
+  end
+  local a, b, c, d, trailer = cell[1], cell[2], cell[3], cell[4], cell.log and log_trailer(cell.log)
+  local size = trailer and 44 + #trailer or 44
+  local value = pack('<I7I7I7I7I7I6I3', a, b, c, d, since, expiry, (a + b + c + d + since + expiry + size) % 16777216)
+  values[key] = trailer and value .. trailer or value
 end
 
 -- Returns whether there was anything to write.
 local function save()
-  local wrote = false
-  for key = 1, #KEYS do
-    local cell = cells[key]
-    local expires = cell and cell[6]
-    if expires then
+  local call, keys, wrote, logged = redis.call, KEYS, false, false
+  for key = 1, #keys do
+    local expiry = changed[key]
+    if expiry then
       wrote = true
-      -- Setting an expiry costs as much as the write itself. So a key that
-      -- outgrows its own gets some slack, and later writes keep that.
-      local expiry, new_expiry = cell[7], false
-      if expires >= expiry * 1000 then
-        if expiry * 1000 > now + 1000 then
-          expires = expires + min(3 * (expires - now), cell[8] / 8)
-        end
-        expiry = floor(max(now, min(expires, now + horizon)) / 1000) + 1
-        new_expiry = format('%d', expiry) -- Lua would pass a number on in exponent form
+      if #values[key] > 44 then
+        logged = true
+        log_save(key, values[key], expiry > 0)
       end
-
-      local a, b, c, d, since, log, trailer = cell[1], cell[2], cell[3], cell[4], cell[5], cell.log, ''
-      if log then
-        trailer = log_save(log, expiry, new_expiry)
-      end
-      local value = pack('<I7I7I7I7I7I6I3', a, b, c, d, since, expiry, (a + b + c + d + since + expiry + (44 + #trailer)) % 16777216)
-      if log then
-        value = value .. trailer
-      end
-      if new_expiry then
-        call('SET', KEYS[key], value, 'PXAT', new_expiry)
+      if expiry > 0 then
+        call('SET', keys[key], values[key], 'PXAT', string.format('%d', expiry)) -- Lua would pass a number on in exponent form
       else
-        call('SET', KEYS[key], value, 'KEEPTTL')
+        call('SET', keys[key], values[key], 'KEEPTTL')
       end
     end
   end
-  if log_trim then
+  if logged then
     log_trim()
   end
   return wrote

@@ -67,24 +67,39 @@ local function log_drop(log, before)
   end
 end
 
--- Returns nil for positions that no log has, on which searches might never end.
-function log_open(value, hash)
+local logs, trims = {}, {}
+
+-- Returns the log that follows a key's words, with the batch's changes so far.
+-- It returns nil for positions that no log has, on which searches might never end.
+local function log_open(key, value)
+  local log = logs[key]
   if not value then
-    return {'', 0, 0, 0, hash}
-  end
-  local size = #value - 58
-  if size >= 0 and size <= 32 * 14 and size % 14 == 0 then
-    local before, first = unpack_from('<I7I7', value, 45)
-    if before < 2 ^ 50 and before % 32 == 0 and first * 32 <= before then
-      return {value:sub(59), before, first, first, hash}
+    log = {'', 0, 0, 0, KEYS[key + 1]}
+  elseif not log then
+    local size = #value - 58
+    if size >= 0 and size <= 32 * 14 and size % 14 == 0 then
+      local before, first = unpack_from('<I7I7', value, 45)
+      if before < 2 ^ 50 and before % 32 == 0 and first * 32 <= before then
+        log = {value:sub(59), before, first, first, KEYS[key + 1]}
+      end
     end
   end
+  logs[key] = log
+  return log
 end
 
-local trims = {}
+-- Returns what follows a cell's words. A call deletes 64 old pages at most, so
+-- that a long log never stalls the server.
+local function log_trailer(log)
+  return pack('<I7I7', log[2], max(log[3], min(log[4], log[3] + 64))) .. log[1]
+end
 
--- Saves the old pages, and returns what follows the cell's words.
-function log_save(log, expiry, extend)
+-- Saves a key's old pages. extend is true if its expiry is new.
+local function log_save(key, value, extend)
+  local log = logs[key]
+  if log[2] + log[4] == 0 then
+    return
+  end
   local first, wanted, hash = log[3], log[4], log[5]
   if log.changed then
     for number in pairs(log.changed) do
@@ -101,16 +116,14 @@ function log_save(log, expiry, extend)
     end
   end
   if extend and log[2] > wanted * 32 or first < wanted then
-    local last = min(wanted, first + 64) - 1
-    trims[#trims + 1], first = {hash, extend and expiry, first, last}, last + 1
+    local expiry, _, _, kept = unpack_from('<I6I3I7I7', value, 36)
+    trims[#trims + 1] = {hash, extend and expiry, first, kept - 1}
   end
-  return pack('<I7I7', log[2], first) .. log[1]
 end
 
 -- Runs after all other writes, because Redis skips its memory check once a
--- script has changed anything. It deletes only a few pages at a time, so that a
--- long log never stalls the server.
-function log_trim()
+-- script has changed anything.
+local function log_trim()
   for _, trim in ipairs(trims) do
     local hash, expiry, first, last = unpack(trim)
     if expiry then

@@ -1,9 +1,11 @@
--- What every twin of an algorithm may use, beside the functions of log.lua.
+-- What every twin of an algorithm may use, beside the functions of muldiv.lua and log.lua.
+-- A local that a function uses costs each call an allocation, so the driver's
+-- rare paths use the globals instead.
 
 local floor, min, max = math.floor, math.min, math.max
-local call, format, pack, unpack_from = redis.call, string.format, struct.pack, struct.unpack
+local call, format, byte, pack, unpack_from = redis.call, string.format, string.byte, struct.pack, struct.unpack
 
-local horizon = 3153600000000000
+local input, horizon = ARGV[1], 3153600000000000
 
 -- The server's time in microseconds, read once for the whole batch.
 local now = ARGV[2] and tonumber(ARGV[2])
@@ -11,36 +13,3 @@ if not now then
   local time = call('TIME')
   now = time[1] * 1000000 + time[2]
 end
-
--- Twin of engine/muldiv.go: the quotient and remainder of (a*b + c) / d.
-local function muldiv(a, b, c, d)
-  local total = a * b + c
-  if total < horizon then
-    local remainder = total % d
-    return (total - remainder) / d, remainder
-  end
-  local quotient = floor(total / d)
-  if quotient > horizon + 16 then
-    return horizon, 0
-  end
-  -- The quotient is a few off at most. Dekker's product gives x*y as a rounded
-  -- value and its exact error, which is enough to find the remainder.
-  local function product(x, y)
-    local xs, ys = x * 134217729, y * 134217729
-    local xh, yh = xs - (xs - x), ys - (ys - y)
-    local xl, yl, rounded = x - xh, y - yh, x * y
-    return rounded, xh * yh - rounded + xh * yl + xl * yh + xl * yl
-  end
-  local wanted, wanted_error = product(a, b)
-  local got, got_error = product(quotient, d)
-  local rest = (wanted - got) + (wanted_error - got_error) + c
-  local remainder = rest % d
-  quotient = quotient + (rest - remainder) / d
-  if quotient >= horizon then
-    return horizon, 0
-  end
-  return quotient, remainder
-end
-
--- log.lua defines these, in a script whose twins keep logs.
-local log_open, log_save, log_trim

@@ -184,7 +184,7 @@ func TestTwinsAgreeOnLongLogs(t *testing.T) {
 func TestLuaMulDivIsExact(t *testing.T) {
 	const horizon = 3153600000000000
 	server, random := redistest.Start(t), rand.New(rand.NewPCG(5, 6))
-	source := preludeLua + `
+	source := preludeLua + mulDivLua + `
 		local results = {}
 		for i = 3, #ARGV, 4 do
 		  results[#results + 1] = string.format('%d %d', muldiv(ARGV[i] + 0, ARGV[i + 1] + 0, ARGV[i + 2] + 0, ARGV[i + 3] + 0))

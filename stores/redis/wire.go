@@ -1,16 +1,22 @@
 package redis
 
 // A call passes its requests to driver.lua as one little-endian string, which
-// Lua takes apart far faster than a list of decimal arguments:
+// Lua takes apart far faster than a list of decimal arguments. Requests in a row
+// that differ only in their keys form a group, and share their terms:
 //
-//	request     operation, claims (1 byte each), count (2), then its claims
-//	claim       more, algorithm, reserve, dry run (1 each), key, ban key (2 each),
-//	            limit, burst, window, cost, ban (doubles)
-//	adjustment  a claim, tally key (2), stamp, refund, charge, settled (doubles)
+//	group       operation, claims (1 byte each), runs (2), the terms of each claim, the runs
+//	terms       algorithm, reserve, dry run (1 each), limit, burst, window, cost, ban (doubles)
+//	run         count (1), then key and ban key (2 each) for each claim
+//	adjustment  a group of one run, then tally key (2), stamp, refund, charge, settled (doubles)
 //
-// Keys are indexes into KEYS, and count merges a run of identical requests. The
-// reply has six doubles for each claim of each verdict: how many requests it is
-// for, then an engine.Reading. Any text after that is why nothing was saved.
+// Keys are indexes into KEYS, and count merges identical requests. The reply has
+// a verdict for each claim of a run, and more if only some of the run fit:
+//
+//	verdict     0 (1), count (1), then an engine.Reading in five doubles
+//	charge      count (1), reset (7), stamp (7), used (6)
+//
+// The second is short for an admitted claim. Any text after the last is why
+// nothing was saved.
 //
 // Two more arguments can follow: the time of a test's clock, and the number of
 // the call's receipt, whose key is then the last in KEYS.
@@ -22,7 +28,6 @@ import (
 	"math"
 	"slices"
 	"strconv"
-	"strings"
 	"sync"
 
 	goredis "github.com/redis/go-redis/v9"
@@ -39,7 +44,11 @@ const (
 	opAdjust
 )
 
-const readingSize = 6 * 8
+const (
+	maxRun      = math.MaxUint8
+	verdictSize = 2 + 5*8
+	chargeSize  = 1 + 7 + 7 + 6
+)
 
 type keyID struct {
 	digest      digest
@@ -49,8 +58,8 @@ type keyID struct {
 
 // encoder is the working memory for one command.
 type encoder struct {
+	needs
 	prefix  string
-	twins   []*engine.Policy // one for each algorithm, by name
 	indexes map[keyID]uint16
 	names   []byte
 	ends    []int // of each name
@@ -73,24 +82,15 @@ func (s *Store) newCall(requests []*request, conn *connection, from *sender) *ca
 	e := encoders.Get().(*encoder)
 	defer encoders.Put(e)
 	clear(e.indexes)
-	e.prefix, e.twins, e.names, e.ends, e.payload = s.options.KeyPrefix, e.twins[:0], e.names[:0], e.ends[:0], e.payload[:0]
+	e.needs = needs{twins: e.twins[:0]}
+	e.prefix, e.names, e.ends, e.payload = s.options.KeyPrefix, e.names[:0], e.ends[:0], e.payload[:0]
 
-	var previous *engine.Policy
 	for _, r := range requests {
 		source = source || r.needsSource
-		for i := range r.claims {
-			if p := r.claims[i].Policy; p != previous {
-				if at, found := e.twinOf(p); !found {
-					e.twins = slices.Insert(e.twins, at, p)
-				}
-				previous = p
-			}
-		}
+		e.add(r)
 	}
 	for rest := requests; len(rest) > 0; {
-		count := runLength(rest)
-		e.addRequest(rest[0], count)
-		rest = rest[count:]
+		rest = e.addGroup(rest)
 	}
 
 	if c.receipt.key != "" {
@@ -98,7 +98,7 @@ func (s *Store) newCall(requests []*request, conn *connection, from *sender) *ca
 		e.ends = append(e.ends, len(e.names))
 	}
 
-	script := s.scripts.get(e.twins)
+	script := s.scripts.get(&e.needs)
 	if conn != nil && !conn.scripts[script] {
 		source, conn.scripts[script] = true, true
 	}
@@ -129,33 +129,50 @@ func (s *Store) newCall(requests []*request, conn *connection, from *sender) *ca
 // runLength returns how many requests at the front can be decided as one.
 func runLength(requests []*request) int {
 	first, count := requests[0], 1
-	for first.op == opTake && count < len(requests) &&
+	for first.op == opTake && count < min(len(requests), maxRun) &&
 		requests[count].op == opTake && slices.Equal(requests[count].claims, first.claims) {
 		count++
 	}
 	return count
 }
 
-func (e *encoder) twinOf(p *engine.Policy) (int, bool) {
-	return slices.BinarySearchFunc(e.twins, p, func(a, b *engine.Policy) int {
-		return strings.Compare(a.Traits().Name, b.Traits().Name)
+// sameTerms reports whether two requests differ in their keys at most.
+func sameTerms(a, b *request) bool {
+	return a.op == b.op && slices.EqualFunc(a.claims, b.claims, func(a, b claim) bool {
+		a.Key = b.Key
+		return a.Claim == b.Claim
 	})
 }
 
-func (e *encoder) addRequest(r *request, count int) {
-	e.payload = append(e.payload, byte(r.op), byte(len(r.claims)))
-	e.addIndexes(uint16(count))
+// addGroup encodes the group at the front of some requests, and returns the others.
+func (e *encoder) addGroup(requests []*request) []*request {
+	first := requests[0]
+	e.payload = append(e.payload, byte(first.op), byte(len(first.claims)), 0, 0)
+	runsAt := len(e.payload) - 2
+	for i := range first.claims {
+		c := &first.claims[i]
+		twin, _ := e.twinOf(c.Policy)
+		e.payload = append(e.payload, byte(twin+1), bit(c.Reserve), bit(c.DryRun))
+		e.addNumbers(c.Limit, c.Burst, c.Policy.Window(), c.Cost, c.Policy.Ban())
+	}
+	var runs uint16
+	for runs == 0 || len(requests) > 0 && first.op != opAdjust && sameTerms(first, requests[0]) {
+		count := runLength(requests)
+		e.addRun(requests[0], count)
+		requests, runs = requests[count:], runs+1
+	}
+	binary.LittleEndian.PutUint16(e.payload[runsAt:], runs)
+	return requests
+}
+
+func (e *encoder) addRun(r *request, count int) {
+	e.payload = append(e.payload, byte(count))
 	for i := range r.claims {
-		c, twin, banKey := &r.claims[i], 0, uint16(0)
-		if len(e.twins) > 1 {
-			twin, _ = e.twinOf(c.Policy)
-		}
+		c, banKey := &r.claims[i], uint16(0)
 		if c.Policy.Ban() > 0 {
 			banKey = e.key(c, banPart)
 		}
-		e.payload = append(e.payload, bit(i < len(r.claims)-1), byte(twin+1), bit(c.Reserve), bit(c.DryRun))
 		e.addIndexes(e.key(c, counterPart), banKey)
-		e.addNumbers(c.Limit, c.Burst, c.Policy.Window(), c.Cost, c.Policy.Ban())
 	}
 	if r.op == opAdjust {
 		var tallyKey uint16
@@ -209,32 +226,43 @@ func bit(set bool) byte {
 
 // decode fills in the requests' readings. They are valid if it returns nil or errUnsaved.
 func decode(reply string, requests []*request) error {
-	number := func(at int) int64 {
-		return int64(math.Float64frombits(binary.LittleEndian.Uint64([]byte(reply[at : at+8]))))
-	}
-	for len(requests) > 0 {
-		claims := requests[0].claims
-		if len(reply) < len(claims)*readingSize || number(0) < 1 || number(0) > int64(len(requests)) {
-			return errors.New("the script's reply is malformed")
-		}
-		count := int(number(0))
-		for i := range claims {
-			at := i * readingSize
-			last := engine.Reading{
-				Used: number(at + 8), Wait: number(at + 16), Reset: number(at + 24),
-				BannedFor: number(at + 32), Stamp: number(at + 40),
+	for count := 0; len(requests) > 0; requests = requests[count:] {
+		for i := range requests[0].claims {
+			its, last, rest := cutVerdict(reply)
+			if reply = rest; i == 0 {
+				count = its // a later claim does not know what an earlier one has refused
+			}
+			if its < 1 || count > len(requests) {
+				return errors.New("the script's reply is malformed")
 			}
 			for n, r := range requests[:count] {
 				r.readings[i] = last
 				if last.Stamp != 0 {
-					r.readings[i].Used -= int64(count-1-n) * claims[i].Cost
+					r.readings[i].Used -= int64(count-1-n) * r.claims[i].Cost
 				}
 			}
 		}
-		reply, requests = reply[len(claims)*readingSize:], requests[count:]
 	}
 	if reply != "" {
 		return fmt.Errorf("%w: %s", errUnsaved, reply)
 	}
 	return nil
+}
+
+// cutVerdict takes a verdict of either form off a reply. Its count is 0 if there is none.
+func cutVerdict(reply string) (count int, r engine.Reading, rest string) {
+	// word returns the bytes that end at an offset.
+	word := func(end, size int) uint64 {
+		return binary.LittleEndian.Uint64([]byte(reply[end-8:end])) >> (64 - 8*size)
+	}
+	switch {
+	case len(reply) >= chargeSize && reply[0] != 0:
+		r = engine.Reading{Reset: int64(word(8, 7)), Stamp: int64(word(15, 7)), Used: int64(word(21, 6))}
+		return int(reply[0]), r, reply[chargeSize:]
+	case len(reply) >= verdictSize:
+		number := func(n int) int64 { return int64(math.Float64frombits(word(2+8*n, 8))) }
+		r = engine.Reading{Used: number(1), Wait: number(2), Reset: number(3), BannedFor: number(4), Stamp: number(5)}
+		return int(reply[1]), r, reply[verdictSize:]
+	}
+	return 0, r, reply
 }
