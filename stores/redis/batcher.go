@@ -1,6 +1,7 @@
 package redis
 
 import (
+	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -12,6 +13,16 @@ const (
 	maxBatchClaims = 512
 
 	maxQueue = 16384
+
+	// callTime is what a call takes apart from its requests and the network. More
+	// calls at once than fit in a round trip would only queue up in the server.
+	callTime = 50 * time.Microsecond
+
+	// A call is overdue this long after its round trip, and nobody waits for it any more.
+	overdue = 2 * time.Millisecond
+
+	// Up to this many callers are quicker in one call than in two that overlap.
+	smallCrowd = 16
 )
 
 // batcher queues the requests for one server, and sends them in batches.
@@ -25,7 +36,8 @@ type batcher struct {
 	connection func() *connection
 
 	// send runs a batch. It finishes each request or requeues it, now or later.
-	send func(*connection, []*request)
+	// It returns how long the server took to answer, or 0 if it did not.
+	send func(*connection, []*request) time.Duration
 
 	mu       sync.Mutex
 	queue    []*request
@@ -35,9 +47,20 @@ type batcher struct {
 	closed   bool
 	deadlines
 
-	gap      time.Duration // the least time between calls; see setGap
-	nextCall instant
-	gapTimer alarm
+	roundTrip time.Duration // about the quickest of late
+	gap       time.Duration // the least time between calls; see setGap
+	lastCall  instant
+	waitTimer alarm
+
+	// Workers outlive their calls, because growing a new goroutine's stack is a tenth of a call's work.
+	workers int
+	batches chan batch
+}
+
+// batch is the requests of one call.
+type batch struct {
+	conn     *connection
+	requests []*request
 }
 
 // submit runs a request, and returns by its deadline.
@@ -53,58 +76,66 @@ func (b *batcher) submit(r *request) error {
 	}
 	b.queue = append(b.queue, r)
 	b.watch(r)
-	conn, batch := b.nextBatch()
-	b.mu.Unlock()
 
 	// A lone request is sent by its own goroutine, which saves two switches.
 	// That is only for one whose deadline is as late as the call's.
-	if len(batch) == 1 && batch[0] == r && r.deadline-r.start >= b.timeout {
-		b.send(conn, batch)
-		conn, batch = b.endCall(1)
+	next := b.nextBatch()
+	if len(next.requests) == 1 && next.requests[0] == r && r.deadline-r.start >= b.timeout {
+		b.mu.Unlock()
+		took := b.send(next.conn, next.requests)
+		b.mu.Lock()
+		next = b.endCall(next, took)
 	}
-	if batch != nil {
-		go b.run(conn, batch)
-	}
+	b.handOver(next)
+	b.mu.Unlock()
 	return r.wait()
 }
 
-// nextBatch takes a batch from the queue, or returns nil if it is better to wait.
-func (b *batcher) nextBatch() (*connection, []*request) {
+// nextBatch takes a batch from the queue. It is empty if it is better to wait.
+func (b *batcher) nextBatch() (next batch) {
 	waiting := len(b.queue)
 	b.demand = max(b.demand, waiting+b.inFlight)
 	if waiting == 0 || b.calls >= b.maxCalls || b.calls > 0 && b.shouldWait(waiting) {
-		return nil, nil
+		return next
 	}
-	conn := b.connection()
-	if conn == nil {
-		return nil, nil
+	if next.conn = b.connection(); next.conn == nil {
+		return next
 	}
 	size := 0
 	for claims := 0; size < waiting && claims < maxBatchClaims; size++ {
 		claims += len(b.queue[size].claims)
 	}
-	batch := slices.Clone(b.queue[:size])
+	next.requests = slices.Clone(b.queue[:size])
 	b.queue = slices.Delete(b.queue, 0, size)
 	b.calls++
 	b.inFlight += size
-	if b.gap > 0 {
-		b.nextCall = monotonic() + b.gap
-	}
-	return conn, batch
+	b.lastCall = monotonic()
+	return next
 }
 
 // shouldWait reports whether a batch should grow while other calls are in flight.
-// While there are connections for all, each request goes at once. More go in
-// halves, so that Redis works on one while Go handles the other.
+// The callers are shared out over as many calls as fit in a round trip, so they
+// wait for a small part of it. Two always fit: Redis works on one while Go handles the other.
 func (b *batcher) shouldWait(waiting int) bool {
+	if waiting >= maxBatchClaims {
+		return false
+	}
+	until := b.lastCall + b.gap
 	if b.gap == 0 {
-		return b.demand > b.maxCalls && waiting < min(b.demand, maxBatchClaims)/2
+		calls := min(max(int(b.roundTrip/callTime), 2), b.maxCalls)
+		if b.calls < calls && waiting >= b.demand/calls {
+			return false
+		}
+		until += b.roundTrip + overdue
 	}
-	early := waiting < maxBatchClaims && monotonic() < b.nextCall
-	if early {
-		b.gapTimer.set(b.nextCall, b.gapEnded)
+	if b.waitTimer.at != 0 && b.waitTimer.at <= until {
+		return true // it rings in time, which saves reading the clock
 	}
-	return early
+	if monotonic() >= until {
+		return false
+	}
+	b.waitTimer.set(until, b.waitEnded)
+	return true
 }
 
 // setGap spaces calls out, for a server so distant that a request has no time
@@ -115,9 +146,9 @@ func (b *batcher) setGap(gap time.Duration) {
 	b.gap = gap
 }
 
-func (b *batcher) gapEnded() {
+func (b *batcher) waitEnded() {
 	b.mu.Lock()
-	b.gapTimer.stop()
+	b.waitTimer.stop()
 	b.mu.Unlock()
 	b.dispatch()
 }
@@ -126,24 +157,51 @@ func (b *batcher) gapEnded() {
 func (b *batcher) dispatch() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for conn, batch := b.nextBatch(); batch != nil; conn, batch = b.nextBatch() {
-		go b.run(conn, batch)
+	for next := b.nextBatch(); next.conn != nil; next = b.nextBatch() {
+		b.handOver(next)
 	}
 }
 
-func (b *batcher) run(conn *connection, batch []*request) {
-	for batch != nil {
-		b.send(conn, batch)
-		conn, batch = b.endCall(len(batch))
+// handOver gives a batch to a worker, unless it is empty.
+func (b *batcher) handOver(next batch) {
+	if next.conn == nil {
+		return
+	}
+	if b.batches == nil {
+		b.batches = make(chan batch, b.maxCalls)
+	}
+	if b.workers < b.calls {
+		b.workers++
+		go b.work(b.batches)
+	}
+	b.batches <- next
+}
+
+func (b *batcher) work(batches <-chan batch) {
+	for next := range batches {
+		for next.conn != nil {
+			took := b.send(next.conn, next.requests)
+			if len(next.requests) <= smallCrowd {
+				runtime.Gosched() // callers that come straight back then join the next batch
+			}
+			b.mu.Lock()
+			next = b.endCall(next, took)
+			b.mu.Unlock()
+		}
 	}
 }
 
-// endCall returns the next batch, if there is one.
-func (b *batcher) endCall(size int) (*connection, []*request) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
+// endCall returns the next batch.
+func (b *batcher) endCall(ended batch, took time.Duration) batch {
+	switch {
+	case took == 0:
+	case took < b.roundTrip || b.roundTrip == 0:
+		b.roundTrip = took
+	case b.inFlight == 1: // other calls are also slow from load, which says nothing of the distance
+		b.roundTrip = min(took, b.roundTrip+b.roundTrip/16)
+	}
 	b.calls--
-	b.inFlight -= size
+	b.inFlight -= len(ended.requests)
 	b.demand -= (b.demand + 15) / 16
 	return b.nextBatch()
 }
@@ -171,9 +229,12 @@ func (b *batcher) failQueued(err error) {
 // close turns all further requests away.
 func (b *batcher) close() {
 	b.mu.Lock()
-	b.closed = true
+	finishAll(b.queue, errServerGone)
+	if b.batches != nil {
+		close(b.batches)
+	}
+	b.closed, b.queue, b.batches = true, nil, nil
 	b.mu.Unlock()
-	b.failQueued(errServerGone)
 	b.expire() // a pending alarm would keep a closed store in memory
 }
 

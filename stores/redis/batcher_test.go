@@ -3,6 +3,7 @@ package redis
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -21,6 +22,7 @@ type fakeLink struct {
 
 	sizesMu sync.Mutex
 	sizes   []int // of the batches
+	stalls  int   // this many of the next calls get no answer
 }
 
 func onFakeLink(t *testing.T, maxCalls int, roundTrip time.Duration, test func(*testing.T, *fakeLink)) {
@@ -33,15 +35,20 @@ func onFakeLink(t *testing.T, maxCalls int, roundTrip time.Duration, test func(*
 			}
 			return new(connection)
 		}
-		l.send = func(_ *connection, batch []*request) {
+		l.send = func(_ *connection, batch []*request) time.Duration {
 			l.sizesMu.Lock()
 			l.sizes = append(l.sizes, len(batch))
-			l.sizesMu.Unlock()
-			if time.Sleep(min(roundTrip, l.timeout)); roundTrip > l.timeout {
-				finishAll(batch, errTimeout)
-			} else {
-				finishAll(batch, nil)
+			took := roundTrip
+			if l.stalls--; l.stalls >= 0 {
+				took = time.Hour
 			}
+			l.sizesMu.Unlock()
+			if time.Sleep(min(took, l.timeout)); took > l.timeout {
+				finishAll(batch, errTimeout)
+				return 0
+			}
+			finishAll(batch, nil)
+			return took
 		}
 		test(t, l)
 		time.Sleep(time.Minute) // for the calls in flight
@@ -82,6 +89,59 @@ func TestRequestsThatWaitGoTogether(t *testing.T) {
 		testenv.Equal(t, "answered", errs[nil], 50)
 		testenv.Equal(t, "batches", fmt.Sprint(l.sizes), "[1 1 48]")
 		testenv.Equal(t, "the slowest", slowest, 2*time.Millisecond)
+	})
+}
+
+// stream submits requests at random times, so many in each round trip, and returns their mean latency.
+func (l *fakeLink) stream(roundTrip time.Duration, perRoundTrip float64) time.Duration {
+	const requests = 2000
+	var total atomic.Int64
+	var callers sync.WaitGroup
+	random := rand.New(rand.NewPCG(1, 2))
+	for range requests {
+		time.Sleep(time.Duration(random.ExpFloat64() * float64(roundTrip) / perRoundTrip))
+		callers.Go(func() {
+			start := time.Now()
+			testenv.Check(l.t, l.submit(onFakeTime(l.t)))
+			total.Add(int64(time.Since(start)))
+		})
+	}
+	callers.Wait()
+	return time.Duration(total.Load() / requests)
+}
+
+func TestSmallCrowdSharesCallsToANearServer(t *testing.T) {
+	onFakeLink(t, DefaultPoolSize, callTime, func(t *testing.T, l *fakeLink) {
+		if l.stream(callTime, 8); len(l.sizes) > 2000/3 {
+			t.Fatalf("%d calls for 2000 requests", len(l.sizes))
+		}
+	})
+}
+
+func TestBatchingAddsLittleToADistantServersRoundTrip(t *testing.T) {
+	for _, roundTrip := range []time.Duration{500 * time.Microsecond, time.Millisecond, 20 * time.Millisecond} {
+		for _, load := range []float64{0.5, 4, 16, 100} {
+			onFakeLink(t, DefaultPoolSize, roundTrip, func(t *testing.T, l *fakeLink) {
+				l.roundTrip = callTime // the server used to be near
+				l.stream(roundTrip, 0.5)
+				if latency := l.stream(roundTrip, load); latency > roundTrip*6/5 {
+					t.Errorf("%v for a round trip of %v, with %v requests in each", latency, roundTrip, load)
+				}
+			})
+		}
+	}
+}
+
+func TestStalledCallsHoldNobodyElseUp(t *testing.T) {
+	onFakeLink(t, DefaultPoolSize, callTime, func(t *testing.T, l *fakeLink) {
+		l.stalls = 2
+		for range l.stalls {
+			go l.submit(onFakeTime(t)) //nolint:errcheck // it times out
+			synctest.Wait()
+		}
+		errs, slowest := l.burst(5)
+		testenv.Equal(t, "answered", errs[nil], 5)
+		testenv.Equal(t, "the slowest", slowest, overdue+callTime)
 	})
 }
 
@@ -133,12 +193,14 @@ func TestBacklogIsNoOutage(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		srv := &server{store: store.Store}
 		srv.batcher = batcher{maxCalls: 1, timeout: DefaultTimeout, connection: func() *connection { return new(connection) }}
-		srv.batcher.send = func(_ *connection, batch []*request) {
+		srv.batcher.send = func(_ *connection, batch []*request) time.Duration {
 			time.Sleep(DefaultTimeout * 2 / 9) // four calls within the timeout
 			srv.answered()
 			srv.decisions.succeed(int64(len(batch)))
 			finishAll(batch, nil)
+			return 0
 		}
+		defer srv.batcher.close()
 		var callers sync.WaitGroup
 		var overloaded atomic.Int64
 		for range 1 + 10*maxBatchClaims {

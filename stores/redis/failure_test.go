@@ -128,16 +128,20 @@ func TestLostReplyIsNotRetried(t *testing.T) {
 func blocked(ctx context.Context, t *testing.T, claim engine.Claim, waiting int) (store *observed, resume func() []error) {
 	store, proxy := behindProxy(t, Options{Timeout: patient, PoolSize: 1})
 	store.must(t, claim.Policy.Claim("warm", 0))
+	await := func(what string, inFlight, queued int) {
+		testenv.Eventually(t, what, func() bool {
+			store.only.batcher.mu.Lock()
+			defer store.only.batcher.mu.Unlock()
+			return store.only.batcher.inFlight == inFlight && len(store.only.batcher.queue) == queued
+		})
+	}
+	await("the first call has ended", 0, 0)
 	proxy.SetFault(redistest.Stall)
 	results := make(chan error, waiting+1)
 	for n := range waiting + 1 {
 		go func() { results <- store.Take(ctx, []engine.Claim{claim}, make([]engine.Decision, 1)) }()
 		if n == 0 || n == waiting {
-			testenv.Eventually(t, "the requests are queued", func() bool {
-				store.only.batcher.mu.Lock()
-				defer store.only.batcher.mu.Unlock()
-				return store.only.batcher.inFlight == 1 && len(store.only.batcher.queue) == n
-			})
+			await("the requests are queued", 1, n)
 		}
 	}
 	return store, func() (errs []error) {

@@ -24,12 +24,13 @@ type call struct {
 	receipt  receipt // zero if it leaves none
 }
 
-// send runs a batch in one round trip, and gives the connection back.
-func (s *server) send(conn *connection, batch []*request) {
+// send runs a batch in one round trip, and gives the connection back. It
+// returns how long the server took to answer, or 0 if it did not.
+func (s *server) send(conn *connection, batch []*request) (took time.Duration) {
 	sharded := s.store.sharded.Load()
 	if batch = s.sendable(batch, sharded); len(batch) == 0 {
 		s.pool.put(conn, nil)
-		return
+		return 0
 	}
 	groups := [][]*request{batch}
 	if sharded && len(batch) > 1 {
@@ -41,20 +42,22 @@ func (s *server) send(conn *connection, batch []*request) {
 		calls[i] = s.store.newCall(group, conn, sender)
 		calls[i].oneKey = sharded
 	}
-	_ = s.roundTrip(context.Background(), conn, calls...) // each call has its own error
+	if s.roundTrip(context.Background(), conn, calls...) == nil { // each call has its own error
+		took = monotonic() - calls[0].sent
+	}
 	s.store.senders.put(sender, calls...)
 	for _, c := range calls {
 		if !s.conclude(c) {
 			go s.resend(c.requests)
 		}
 	}
+	return took
 }
 
 // roundTrip has the whole timeout, however little its requests have left: to
 // give up sooner would close a good connection. It returns the last call's error.
 func (s *server) roundTrip(ctx context.Context, conn *connection, calls ...*call) error {
-	ctx, cancel := context.WithTimeout(ctx, s.store.options.Timeout)
-	defer cancel()
+	ctx = deadlineOnly{ctx, time.Now().Add(s.store.options.Timeout)}
 	if len(calls) == 1 {
 		calls[0].cmd.SetErr(conn.Process(ctx, calls[0].cmd))
 	} else {
@@ -231,3 +234,12 @@ func (s *server) resend(requests []*request) {
 		}
 	}
 }
+
+// deadlineOnly gives go-redis a deadline for its socket, which is all that it
+// needs on a connection of our own. A context with a timer would wake another thread.
+type deadlineOnly struct {
+	context.Context
+	deadline time.Time
+}
+
+func (c deadlineOnly) Deadline() (time.Time, bool) { return c.deadline, true }
