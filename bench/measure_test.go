@@ -6,6 +6,7 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"regexp"
 	"runtime"
 	"slices"
 	"sync"
@@ -18,6 +19,7 @@ import (
 
 var (
 	rounds    = flag.Int("rounds", 11, "how often each contender is measured")
+	only      = flag.String("only", "", "measure only the contenders whose names match this regular expression")
 	roundTime = flag.Duration("round", 500*time.Millisecond, "the length of a round; HTTP rounds take four times as long")
 )
 
@@ -62,6 +64,8 @@ type contender struct {
 
 // compare runs the contenders in turn, again and again, and keeps the medians.
 func (r *report) compare(work string, contenders ...contender) {
+	wanted := regexp.MustCompile(*only)
+	contenders = slices.DeleteFunc(contenders, func(c contender) bool { return !wanted.MatchString(c.name) })
 	samples := make([][]sample, len(contenders))
 	for round := range *rounds + 1 {
 		for i := range contenders {

@@ -95,13 +95,19 @@ func (r *report) redis(b *testing.B) {
 	run("flood", "1,000 keys over their limit, 256 callers", traffic{callers: 256, keys: keys[:1000], spent: true}, fixed)
 }
 
-func (r *report) distantRedis(b *testing.B) {
-	server := redistest.Start(b)
+// oneMillisecondAway returns the address of a proxy that adds that much to each round trip.
+func oneMillisecondAway(b *testing.B, server *redistest.Server) string {
 	proxy := redistest.StartProxy(b, server.Addr)
 	proxy.SetDelay(time.Millisecond)
+	return proxy.Addr
+}
+
+func (r *report) distantRedis(b *testing.B) {
+	server := redistest.Start(b)
+	addr := oneMillisecondAway(b, server)
 	for _, callers := range []int{8, 256} {
 		r.onRedis(b, fmt.Sprintf("Redis 1 ms away, %d callers", callers), []*redistest.Server{server}, traffic{callers: callers, keys: addresses(100_000)},
-			engineOnRedis(b, engine.GCRA{}, redis.Options{Addresses: []string{proxy.Addr}}), redisRate(peerClient(b, proxy.Addr)))
+			engineOnRedis(b, engine.GCRA{}, redis.Options{Addresses: []string{addr}}), redisRate(peerClient(b, addr)))
 	}
 }
 
