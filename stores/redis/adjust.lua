@@ -28,5 +28,5 @@ local function apply(claim, offset)
   local _, new_stamp = amend(claim, key, stamp, refund, charge)
   local burst, ban = claim[10], claim[13]
   local banned_for = ban > 0 and ban_left(offset + 2, settled > 0 and amend(claim, tally_key, 0, 0, settled) >= burst and ban)
-  return pack('<BBddddd', 0, 1, 0, 0, 0, banned_for or 0, new_stamp), following
+  return pack('<BBdddddd', 0, 1, 0, 0, 0, banned_for or 0, new_stamp, 0), following
 end

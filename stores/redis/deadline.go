@@ -1,12 +1,15 @@
 package redis
 
 import (
+	"math"
 	"slices"
 	"time"
 )
 
 // instant is a reading of the monotonic clock, which costs half of time.Now.
 type instant = time.Duration
+
+const forever = time.Duration(math.MaxInt64)
 
 var processStart = time.Now()
 

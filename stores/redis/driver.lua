@@ -43,12 +43,17 @@ local function decide(claim, offset, slot, count, admit, inspect)
     fitting = count
   end
 
-  local wait, reset, stamp = 0, 0, false
+  local wait, reset, steady, stamp = 0, 0, 0, false
   if burst > 0 then
     if admit and fits and cost > 0 then
       stamp, used, must_save = twin[3](claim, limit, window, cost * fitting), used + cost * fitting, true
-    elseif not room and need <= burst then
-      wait = twin[5](claim, limit, window, burst - need)
+    elseif not room then
+      if need <= burst then
+        wait = twin[5](claim, limit, window, burst - need)
+      end
+      if need > 1 and used > 0 and banned_for == 0 then
+        steady = twin[5](claim, limit, window, math.min(used, burst) - 1)
+      end
     end
     reset = twin[5](claim, limit, window, 0)
     if must_save and not inspect then
@@ -58,7 +63,7 @@ local function decide(claim, offset, slot, count, admit, inspect)
   if stamp then
     output[slot] = pack('<BI7I7I6', fitting, reset, stamp, used)
   else
-    output[slot] = pack('<BBddddd', 0, fitting, used, wait, reset, banned_for, 0)
+    output[slot] = pack('<BBdddddd', 0, fitting, used, wait, reset, banned_for, 0, steady)
   end
   return admit, fitting
 end

@@ -130,6 +130,7 @@ func (s *Store) watch(ctx context.Context, name string, h *health, probe func(co
 		start := monotonic()
 		s.cpu.starved() // keeps its baseline recent
 		s.refusals.prune()
+		s.floods.prune()
 		err := probe(ctx)
 		if isSilence(err) && h.outage.Load() == nil {
 			err = probe(ctx) // one pause is no outage

@@ -147,7 +147,7 @@ func (s *Store) giveBackHeld(r *request) {
 	for i := range r.claims {
 		if c := &r.claims[i]; c.held() {
 			var decision [1]engine.Decision
-			c.Interpret(&r.readings[i], &decision[0])
+			c.Interpret(&r.readings[i].Reading, &decision[0])
 			s.limiter.GiveBack([]engine.Claim{c.Claim}, decision[:], 0)
 		}
 	}

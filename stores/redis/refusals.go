@@ -18,6 +18,16 @@ type refusal struct {
 	used                      int64
 	waitEnd, resetEnd, banEnd int64
 	learnt                    instant
+	banned                    bool
+
+	// outdated is nil, or is set once this node knows that the counter has changed.
+	outdated *atomic.Bool
+}
+
+func (r *refusal) outdate() {
+	if r.outdated != nil {
+		r.outdated.Store(true)
+	}
 }
 
 // refusals remembers whom Redis has refused or banned, so that they can stay
@@ -37,11 +47,19 @@ type policyRefusals struct {
 
 func (p *policyRefusals) len() int { return p.waits.Len() + p.bans.Len() }
 
-func (m *refusals) now() int64 {
-	if m.clock != nil {
-		return m.clock().UnixMicro()
+func (p *policyRefusals) listOf(r *refusal) *simplelru.LRU[digest, refusal] {
+	if r.banned {
+		return p.bans
 	}
-	return monotonic().Microseconds()
+	return p.waits
+}
+
+// now returns the time since some fixed instant.
+func (m *refusals) now() time.Duration {
+	if m.clock != nil {
+		return time.Duration(m.clock().UnixNano())
+	}
+	return monotonic()
 }
 
 // learn takes note of the readings of a call.
@@ -50,7 +68,7 @@ func (m *refusals) learn(c *call) {
 	locked := false
 	for _, r := range c.requests {
 		for i := range r.claims {
-			claim, reading := &r.claims[i], &r.readings[i]
+			claim, reading := &r.claims[i], &r.readings[i].Reading
 			refused := reading.BannedFor > 0 || reading.Wait > 0 && r.op != opInspect
 			if !refused && (m.count.Load() == 0 || claim.Burst == 0) {
 				continue
@@ -58,7 +76,11 @@ func (m *refusals) learn(c *call) {
 			if !locked {
 				m.mu.Lock()
 				defer m.mu.Unlock()
-				now, locked = m.now(), true
+				now, locked = m.now().Microseconds(), true
+			}
+			if r.op == opAdjust || reading.Stamp != 0 {
+				known, _ := m.find(claim.Policy, claim.digest)
+				known.outdate()
 			}
 			if refused {
 				m.remember(claim, reading, now)
@@ -74,7 +96,10 @@ func (m *refusals) remember(c *claim, reading *engine.Reading, now int64) {
 	if c.Policy.Leases() {
 		wait = min(wait, time.Second.Microseconds()) // as the client was told
 	}
-	m.remove(c.Policy, c.digest)
+	known := m.remove(c.Policy, c.digest)
+	if known.used != reading.Used || known.banned != (reading.BannedFor > 0) {
+		known.outdate()
+	}
 	if m.count.Load() >= maxRefusals {
 		m.evict()
 	}
@@ -85,11 +110,8 @@ func (m *refusals) remember(c *claim, reading *engine.Reading, now int64) {
 		p.bans, _ = simplelru.NewLRU[digest, refusal](maxRefusals, nil)
 		m.policies[c.Policy.Fingerprint()] = p
 	}
-	list := p.waits
-	if reading.BannedFor > 0 {
-		list = p.bans
-	}
-	list.Add(c.digest, refusal{reading.Used, now + wait, now + reading.Reset, now + reading.BannedFor, monotonic()})
+	known = refusal{reading.Used, now + wait, now + reading.Reset, now + reading.BannedFor, monotonic(), reading.BannedFor > 0, known.outdated}
+	p.listOf(&known).Add(c.digest, known)
 	m.count.Add(1)
 }
 
@@ -97,8 +119,9 @@ func (m *refusals) remember(c *claim, reading *engine.Reading, now int64) {
 // room again. Replies can overtake each other, so only a later call counts.
 func (m *refusals) relent(c *claim, hasRoom bool, sent instant) {
 	known, found := m.find(c.Policy, c.digest)
-	if found && sent > known.learnt && (hasRoom || c.Policy.Ban() > 0 && known.banEnd > m.now()) {
+	if found && sent > known.learnt && (hasRoom || c.Policy.Ban() > 0 && known.banEnd > m.now().Microseconds()) {
 		m.remove(c.Policy, c.digest)
+		known.outdate()
 	}
 }
 
@@ -113,10 +136,30 @@ func (m *refusals) find(policy *engine.Policy, d digest) (refusal, bool) {
 	return p.waits.Peek(d)
 }
 
-func (m *refusals) remove(policy *engine.Policy, d digest) {
-	if p := m.policies[policy.Fingerprint()]; p != nil && (p.waits.Remove(d) || p.bans.Remove(d)) {
+func (m *refusals) remove(policy *engine.Policy, d digest) refusal {
+	known, found := m.find(policy, d)
+	if found {
+		m.policies[policy.Fingerprint()].listOf(&known).Remove(d)
 		m.count.Add(-1)
 	}
+	return known
+}
+
+// watch returns a flag that is set once this node knows that a refused claim's
+// counter has changed. It returns nil if the refusal has been lifted already.
+func (m *refusals) watch(c *engine.Claim, neverFits bool) *atomic.Bool {
+	key := digestOf(c.Key)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if _, found := m.find(c.Policy, key); !found && neverFits { // with no units used, this refuses no other claim
+		m.remember(&claim{*c, key}, &engine.Reading{Wait: floodMemory.Microseconds()}, m.now().Microseconds())
+	}
+	known, found := m.find(c.Policy, key)
+	if found && (known.outdated == nil || known.outdated.Load()) {
+		known.outdated = new(atomic.Bool)
+		m.policies[c.Policy.Fingerprint()].listOf(&known).Add(key, known)
+	}
+	return known.outdated
 }
 
 func (m *refusals) evict() {
@@ -137,14 +180,15 @@ func (m *refusals) evict() {
 func (m *refusals) forget(policy *engine.Policy, d digest) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.remove(policy, d)
+	known := m.remove(policy, d)
+	known.outdate()
 }
 
 // prune drops refusals that have ended: a bounded number, so that no reply waits for it.
 func (m *refusals) prune() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	now, budget := m.now(), 4096
+	now, budget := m.now().Microseconds(), 4096
 	for fingerprint, p := range m.policies {
 		for _, list := range [...]*simplelru.LRU[digest, refusal]{p.waits, p.bans} {
 			for ; budget > 0; budget-- {
@@ -171,7 +215,7 @@ func (s *Store) Recall(c engine.Claim) (d engine.Decision, refused bool) {
 	if !found {
 		return d, false
 	}
-	now := m.now()
+	now := m.now().Microseconds()
 	reading := engine.Reading{Used: known.used, Reset: max(0, known.resetEnd-now)}
 	if c.Policy.Ban() > 0 {
 		reading.BannedFor = max(0, known.banEnd-now)

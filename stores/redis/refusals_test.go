@@ -68,8 +68,8 @@ func TestFloodOfRefusalsForgetsNoOtherPolicys(t *testing.T) {
 	store := open(t, Options{Addresses: []string{testenv.FreeAddr(t)}})
 	quiet, flooded := policy(t, engine.GCRA{}, 1), policy(t, engine.FixedWindow{}, 1)
 	refuse := func(p *engine.Policy, key string, ban time.Duration) {
-		reading := engine.Reading{Used: 1, Wait: time.Hour.Microseconds(), BannedFor: ban.Microseconds()}
-		store.refusals.learn(&call{requests: []*request{{claims: []claim{{p.Claim(key, 1), digestOf(key)}}, readings: []engine.Reading{reading}}}})
+		refusal := engine.Reading{Used: 1, Wait: time.Hour.Microseconds(), BannedFor: ban.Microseconds()}
+		store.refusals.learn(&call{requests: []*request{{claims: []claim{{p.Claim(key, 1), digestOf(key)}}, readings: []reading{{Reading: refusal}}}}})
 	}
 	refuse(quiet, "first", 0)
 	for i := range maxRefusals + 1000 {

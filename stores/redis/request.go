@@ -20,6 +20,12 @@ type claim struct {
 // held reports whether the claim's charge lasts until a hold gives it back.
 func (c *claim) held() bool { return c.Cost > 0 && (c.Reserve || c.Policy.Leases()) }
 
+// reading is an engine.Reading, with what it takes to repeat a refusal exactly.
+type reading struct {
+	engine.Reading
+	steady int64 // until a claim that lacks room for several units has one more; otherwise 0
+}
+
 // request is one atomic step. It owns its memory, because its caller may stop
 // waiting while a call still uses it.
 type request struct {
@@ -35,7 +41,7 @@ type request struct {
 	needsSource bool        // the server lacked the script
 	migrating   atomic.Bool // its slot is on the move
 
-	readings []engine.Reading
+	readings []reading
 	err      error
 
 	ticket    uint64        // counts the uses of this memory

@@ -106,7 +106,7 @@ var probePolicy, _ = engine.NewPolicy(engine.PolicyConfig{Name: "(probe)", Limit
 // probe charges a counter as a request would, on the same connections. PING
 // would also pass on a replica, on a full server and for a user who may not run scripts.
 func (s *server) probe(ctx context.Context) error {
-	r := &request{claims: []claim{{probePolicy.Claim("", 1), s.home}}, readings: make([]engine.Reading, 1)}
+	r := &request{claims: []claim{{probePolicy.Claim("", 1), s.home}}, readings: make([]reading, 1)}
 	for {
 		conn, err := s.pool.takeOrDial()
 		if err != nil {

@@ -57,9 +57,10 @@ func planSteps(claims []engine.Claim) (steps []step) {
 
 // takeByKey takes claims that may be on different shards, one key
 // after another. If one refuses, the rest are only checked, and the earlier ones
-// are given back.
-func (s *Store) takeByKey(ctx context.Context, deadline instant, claims []engine.Claim, decisions []engine.Decision) (failure error) {
+// are given back. It returns what take does.
+func (s *Store) takeByKey(ctx context.Context, deadline instant, claims []engine.Claim, decisions []engine.Decision) (steady time.Duration, failure error) {
 	clear(decisions)
+	steady = forever
 	steps, refused := planSteps(claims), false
 	for n, step := range steps {
 		if decisions[step.positions[0]].Answered {
@@ -75,10 +76,11 @@ func (s *Store) takeByKey(ctx context.Context, deadline instant, claims []engine
 		}
 		// A shard that stalls must leave time for the others.
 		share := (deadline - monotonic()) / time.Duration(min(2, len(steps)-n))
-		err := s.take(ctx, op, share, stepClaims, stepDecisions)
+		stepSteady, err := s.take(ctx, op, share, stepClaims, stepDecisions)
 		if step.checkOnly && !engine.Refuses(stepClaims, stepDecisions) {
 			continue
 		}
+		steady = min(steady, stepSteady)
 		failure, refused = cmp.Or(err, failure), refused || engine.Refuses(stepClaims, stepDecisions)
 		for i, position := range step.positions {
 			decisions[position] = stepDecisions[i]
@@ -87,5 +89,5 @@ func (s *Store) takeByKey(ctx context.Context, deadline instant, claims []engine
 	if refused {
 		s.limiter.GiveBack(claims, decisions, deadline-monotonic())
 	}
-	return failure
+	return steady, failure
 }

@@ -5,6 +5,9 @@
 // calls, and a call is repeated only if it surely did not run, so nothing is
 // charged twice. A request whose context ends before it is sent is dropped. One
 // that has been sent waits for its answer, but never past [Options.Timeout].
+//
+// A request that has been refused ten times within a second is refused from
+// memory, and sent to Redis again within a second.
 package redis
 
 import (
@@ -18,6 +21,7 @@ import (
 	goredis "github.com/redis/go-redis/v9"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/stores/internal/busy"
 )
 
 // Store is an [engine.Store] in Redis.
@@ -39,6 +43,7 @@ type Store struct {
 	started sync.Once
 
 	refusals   refusals
+	floods     floods
 	senders    senders
 	recoveries atomic.Int64   // calls whose receipt is being read
 	limiter    engine.Limiter // for the store's own refunds
@@ -59,6 +64,7 @@ func New(options Options) (*Store, error) {
 	s := &Store{options: options, client: client, name: name, cpu: cpuGauge{timeout: options.Timeout}}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.refusals = refusals{clock: options.Clock, policies: map[engine.Fingerprint]*policyRefusals{}}
+	s.floods.refusals = &s.refusals
 	s.limiter = engine.Limiter{Store: s, Holds: new(engine.Holds)}
 	if client, ok := client.(*goredis.ClusterClient); ok {
 		s.cluster = newCluster(client)
@@ -149,19 +155,35 @@ func (s *Store) Take(ctx context.Context, claims []engine.Claim, decisions []eng
 	if len(claims) == 0 {
 		return nil
 	}
+	now := s.refusals.now()
+	if s.floods.repeat(claims, decisions, now) {
+		busy.Yield()
+		return nil
+	}
+	steady, err := s.takeAll(ctx, claims, decisions)
+	if err == nil && engine.Refuses(claims, decisions) {
+		s.floods.learn(claims, decisions, now, steady)
+	}
+	return err
+}
+
+// takeAll asks Redis, in one step if it can. It returns what take does.
+func (s *Store) takeAll(ctx context.Context, claims []engine.Claim, decisions []engine.Decision) (steady time.Duration, err error) {
 	if !slices.ContainsFunc(claims[1:], func(c engine.Claim) bool { return c.Key != claims[0].Key }) {
 		return s.take(ctx, opTake, s.options.Timeout, claims, decisions)
 	}
 	deadline := monotonic() + s.options.Timeout
 	if !s.sharded.Load() {
-		if err := s.take(ctx, opTake, s.options.Timeout, claims, decisions); !errors.Is(err, errSeveralKeys) {
-			return err
+		if steady, err := s.take(ctx, opTake, s.options.Timeout, claims, decisions); !errors.Is(err, errSeveralKeys) {
+			return steady, err
 		}
 	}
 	return s.takeByKey(ctx, deadline, claims, decisions)
 }
 
-func (s *Store) take(ctx context.Context, op operation, timeout time.Duration, claims []engine.Claim, decisions []engine.Decision) error {
+// take is one step in Redis. It returns the time until a claim that lacks
+// several units gets one of them back.
+func (s *Store) take(ctx context.Context, op operation, timeout time.Duration, claims []engine.Claim, decisions []engine.Decision) (steady time.Duration, err error) {
 	r := newRequest(ctx, op, timeout)
 	defer r.release()
 	for i := range claims {
@@ -169,12 +191,16 @@ func (s *Store) take(ctx context.Context, op operation, timeout time.Duration, c
 	}
 	if err := s.do(r); err != nil {
 		clear(decisions)
-		return err
+		return 0, err
 	}
+	steady = forever
 	for i := range claims {
-		claims[i].Interpret(&r.readings[i], &decisions[i])
+		reading := &r.readings[i]
+		if claims[i].Interpret(&reading.Reading, &decisions[i]); reading.steady > 0 {
+			steady = min(steady, time.Duration(reading.steady)*time.Microsecond)
+		}
 	}
-	return nil
+	return steady, nil
 }
 
 // Adjust implements [engine.Store].
@@ -202,13 +228,13 @@ func (s *Store) Adjust(ctx context.Context, a engine.Adjustment) (int64, error) 
 // Inspect implements [engine.Store].
 func (s *Store) Inspect(ctx context.Context, claim engine.Claim) (engine.Decision, error) {
 	var decisions [1]engine.Decision
-	err := s.take(ctx, opInspect, s.options.Timeout, []engine.Claim{claim}, decisions[:])
+	_, err := s.take(ctx, opInspect, s.options.Timeout, []engine.Claim{claim}, decisions[:])
 	return decisions[0], err
 }
 
 // Reset implements [engine.Store]. It may wait for a new connection, beyond [Options.Timeout].
 func (s *Store) Reset(ctx context.Context, policy *engine.Policy, key string) error {
-	s.refusals.forget(policy, digestOf(key))
+	defer s.refusals.forget(policy, digestOf(key)) // afterwards, or a flood would be remembered again in between
 	args := []any{"unlink"}
 	for _, name := range recordKeys(s.options.KeyPrefix, digestOf(key), policy) {
 		args = append(args, name)

@@ -88,7 +88,7 @@ func (tr *trace) take() {
 		testenv.Check(tr, tr.inGo.Take(tr.Context(), these, decisions))
 		for i, want := range decisions {
 			var got engine.Decision
-			these[i].Interpret(&batch[n].readings[i], &got)
+			these[i].Interpret(&batch[n].readings[i].Reading, &got)
 			if n+1 < len(batch) && slices.Equal(batch[n].claims, batch[n+1].claims) && got.Stamp != 0 {
 				got.ResetAfter = want.ResetAfter // merged requests all get that of the last
 			}

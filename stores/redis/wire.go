@@ -12,7 +12,7 @@ package redis
 // Keys are indexes into KEYS, and count merges identical requests. The reply has
 // a verdict for each claim of a run, and more if only some of the run fit:
 //
-//	verdict     0 (1), count (1), then an engine.Reading in five doubles
+//	verdict     0 (1), count (1), then a reading in six doubles
 //	charge      count (1), reset (7), stamp (7), used (6)
 //
 // The second is short for an admitted claim. Any text after the last is why
@@ -46,7 +46,7 @@ const (
 
 const (
 	maxRun      = math.MaxUint8
-	verdictSize = 2 + 5*8
+	verdictSize = 2 + 6*8
 	chargeSize  = 1 + 7 + 7 + 6
 )
 
@@ -250,18 +250,19 @@ func decode(reply string, requests []*request) error {
 }
 
 // cutVerdict takes a verdict of either form off a reply. Its count is 0 if there is none.
-func cutVerdict(reply string) (count int, r engine.Reading, rest string) {
+func cutVerdict(reply string) (count int, r reading, rest string) {
 	// word returns the bytes that end at an offset.
 	word := func(end, size int) uint64 {
 		return binary.LittleEndian.Uint64([]byte(reply[end-8:end])) >> (64 - 8*size)
 	}
 	switch {
 	case len(reply) >= chargeSize && reply[0] != 0:
-		r = engine.Reading{Reset: int64(word(8, 7)), Stamp: int64(word(15, 7)), Used: int64(word(21, 6))}
+		r.Reading = engine.Reading{Reset: int64(word(8, 7)), Stamp: int64(word(15, 7)), Used: int64(word(21, 6))}
 		return int(reply[0]), r, reply[chargeSize:]
 	case len(reply) >= verdictSize:
 		number := func(n int) int64 { return int64(math.Float64frombits(word(2+8*n, 8))) }
-		r = engine.Reading{Used: number(1), Wait: number(2), Reset: number(3), BannedFor: number(4), Stamp: number(5)}
+		r.Reading = engine.Reading{Used: number(1), Wait: number(2), Reset: number(3), BannedFor: number(4), Stamp: number(5)}
+		r.steady = number(6)
 		return int(reply[1]), r, reply[verdictSize:]
 	}
 	return 0, r, reply
