@@ -39,6 +39,12 @@ type PolicyConfig struct {
 	// Ban, if set, shuts a key out for this long once it is refused or, for
 	// claims that reserve, once settled units alone have used the limit up.
 	Ban time.Duration
+
+	// Prefetch lets a process take units of a busy key from Redis ahead of time,
+	// and spend them without asking. The limit still holds, but a decision's
+	// figures can be a second old. It is not for an algorithm that logs or
+	// leases, and changes nothing for claims that reserve or in memory.
+	Prefetch bool
 }
 
 // PolicyError reports a field of a [PolicyConfig] that is out of bounds.
@@ -96,6 +102,8 @@ func (c PolicyConfig) validate(traits Traits) error {
 		return &PolicyError{"burst", "does not apply to " + traits.Name + ": remove it, or use token_bucket or gcra"}
 	case c.Burst < 0 || c.Burst > MaxUnits:
 		return &PolicyError{"burst", fmt.Sprintf(units, c.Burst)}
+	case c.Prefetch && (traits.Leases || traits.Logs):
+		return &PolicyError{"prefetch", "does not apply to " + traits.Name + ": remove it, or use fixed_window, sliding_counter, token_bucket or gcra"}
 	case traits.Leases && c.Window != 0:
 		return &PolicyError{"window", "does not apply to " + traits.Name + ": remove it"}
 	case traits.Leases && c.Ban != 0:
@@ -127,6 +135,9 @@ func (p *Policy) Traits() Traits { return p.traits }
 
 // Leases is [Traits.Leases], without a copy of the other traits.
 func (p *Policy) Leases() bool { return p.traits.Leases }
+
+// Prefetches is [PolicyConfig.Prefetch], without a copy of the config.
+func (p *Policy) Prefetches() bool { return p.config.Prefetch }
 
 // ID names the policy's counters, as in "api:gcra:1m0s". It leaves out the
 // limit and the burst, so that counters outlive a change of either.
