@@ -209,7 +209,7 @@ func (dir *directive) assemble(matcherSet caddy.ModuleMap) error {
 // counters of every unnamed rule. The numbers of equal rules are only a first
 // offer: see rules.Registry.NameSites.
 func deriveName(h httpcaddyfile.Helper, matcherSet caddy.ModuleMap, rule Rule) string {
-	rule.Limit, rule.Burst = nil, nil
+	rule.Limit, rule.Burst, rule.Prefetch = nil, nil, false
 	rule.Algorithm, rule.OnMissingKey = syntax.Fold(rule.Algorithm), syntax.Fold(rule.OnMissingKey)
 	// Named routes are read with a State of their own, and so are counted apart.
 	sum := sha256.Sum256(fmt.Appendf(nil, "%s %s %t", h.JSON(matcherSet), h.JSON(rule), h.IsNamedRoute()))

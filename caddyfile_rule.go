@@ -39,6 +39,7 @@ func (r *writtenRule) options(h httpcaddyfile.Helper) syntax.Options {
 		"response_cost":  r.readResponseCost,
 		"ban":            syntax.Value(&r.Ban, syntax.ParseDuration),
 		"dry_run":        syntax.Flag(&r.DryRun),
+		"prefetch":       syntax.Flag(&r.Prefetch),
 	}
 }
 
@@ -193,6 +194,7 @@ func (r *writtenRule) inherit(from *writtenRule) {
 	inheritIf(take("response_cost", !traits.Leases), &r.ResponseCost, from.ResponseCost)
 	inheritIf(take("ban", !traits.Leases), &r.Ban, from.Ban)
 	inheritIf(take("dry_run", true), &r.DryRun, from.DryRun)
+	inheritIf(take("prefetch", !traits.Leases && !traits.Logs && r.ResponseCost == nil), &r.Prefetch, from.Prefetch)
 }
 
 func inheritIf[T any](condition bool, option *T, value T) {
@@ -203,10 +205,10 @@ func inheritIf[T any](condition bool, option *T, value T) {
 
 // checkInherited fails on a default that no rule block's algorithm takes.
 func (r *writtenRule) checkInherited(blocks []*writtenRule) error {
-	for _, option := range []string{"window", "burst", "response_cost", "ban"} {
+	for _, option := range []string{"window", "burst", "response_cost", "ban", "prefetch"} {
 		has := func(block *writtenRule) bool { _, has := block.lines[option]; return has }
 		if len(blocks) > 0 && has(r) && !slices.ContainsFunc(blocks, has) {
-			return syntax.Mistakef(option, "applies to the algorithm of no rule here: remove it")
+			return syntax.Mistakef(option, "applies to no rule here: remove it")
 		}
 	}
 	return nil

@@ -69,7 +69,7 @@ func (c *ruleCompiler) policy() error {
 	if err != nil {
 		return err
 	}
-	config := engine.PolicyConfig{Name: c.config.Name, Window: time.Duration(c.config.Window), Ban: time.Duration(c.config.Ban)}
+	config := engine.PolicyConfig{Name: c.config.Name, Window: time.Duration(c.config.Window), Ban: time.Duration(c.config.Ban), Prefetch: c.config.Prefetch}
 	if config.Algorithm, err = guest.load(c.ctx); err != nil {
 		return err
 	}
@@ -150,6 +150,9 @@ func (c *ruleCompiler) responseCost() error {
 	}
 	if c.rule.Policy.Leases() {
 		return syntax.Mistakef("response_cost", "does not apply to %s: remove it", c.rule.Policy.Traits().Name)
+	}
+	if c.config.Prefetch {
+		return syntax.Mistakef("prefetch", "does not apply with response_cost, which settles each request in the backend: remove one of them")
 	}
 	value, err := c.value("response_cost", config.Amount)
 	if units := value.Units; units > c.capacity().Units && units%100 != 0 && http.StatusText(int(min(units, 1000))) != "" {

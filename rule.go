@@ -60,6 +60,11 @@ type Rule struct {
 
 	// Count, log and measure as if enforcing, but never refuse.
 	DryRun bool `json:"dry_run,omitempty"`
+
+	// Take units of a busy key from Redis ahead of time, and spend them on this
+	// node. The limit still holds, but quota headers can be a second old. Not for
+	// `sliding_window`, `concurrency` or `response_cost`.
+	Prefetch bool `json:"prefetch,omitempty"`
 }
 
 // UnmarshalJSON implements json.Unmarshaler.

@@ -114,6 +114,7 @@ func (r *report) httpRedis(b *testing.B) {
 		t, global := traffic{callers: connections, keys: names(100_000), skewed: true}, testcaddy.Redis("url "+addr, "timeout 250ms")
 		contenders := []contender{
 			ourHandler(b, "fixed_window", t, global),
+			ourHandler(b, "fixed_window, prefetch", t, global, "prefetch"),
 			otherHandler(b, "redis_rate in Caddy", peer, t, "reference "+addr),
 		}
 		if _, err := exec.LookPath("traefik"); err == nil {

@@ -40,8 +40,22 @@ func policy(b *testing.B, algorithm engine.Algorithm, q quota) *engine.Policy {
 }
 
 func engineOn(b *testing.B, algorithm engine.Algorithm, store func() engine.Store) limiter {
-	return limiter{algorithm.Traits().Name, ours, func(q quota) decide {
-		l, p := &engine.Limiter{Store: store(), OnFailure: engine.FailClosed}, policy(b, algorithm, q)
+	return engineWith(algorithm.Traits().Name, store, func(q quota) *engine.Policy { return policy(b, algorithm, q) })
+}
+
+func prefetching(b *testing.B, algorithm engine.Algorithm, store engine.Store) limiter {
+	return engineWith(algorithm.Traits().Name+", prefetch", func() engine.Store { return store }, func(q quota) *engine.Policy {
+		config := policy(b, algorithm, q).Config()
+		config.Name, config.Prefetch = "ahead", true
+		p, err := engine.NewPolicy(config)
+		testenv.Check(b, err)
+		return p
+	})
+}
+
+func engineWith(name string, store func() engine.Store, policy func(quota) *engine.Policy) limiter {
+	return limiter{name, ours, func(q quota) decide {
+		l, p := &engine.Limiter{Store: store(), OnFailure: engine.FailClosed}, policy(q)
 		return func(key string) (bool, error) {
 			decision, err := l.Allow(ctx, p, key, 1)
 			return decision.Allowed, err

@@ -2,6 +2,7 @@ package bench
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
 	"testing"
 	"time"
@@ -81,16 +82,17 @@ func (r *report) redis(b *testing.B) {
 	options, client, keys := redis.Options{Addresses: []string{server.Addr}}, peerClient(b, server.Addr), addresses(100_000)
 	peers := append([]limiter{redisRate(client), ululeRedis(b, client)}, pipelinedPeers(b, server)...)
 	fixed, gcra := engineOnRedis(b, engine.FixedWindow{}, options), engineOnRedis(b, engine.GCRA{}, options)
+	ahead := []limiter{fixed, prefetching(b, engine.FixedWindow{}, newRedis(b, options)), prefetching(b, engine.GCRA{}, newRedis(b, options))}
 	run := func(name, work string, t traffic, ours ...limiter) {
 		b.Run(name, func(b *testing.B) {
-			r.onRedis(b, "Redis, "+work, []*redistest.Server{server}, t, append(ours, peers...)...)
+			r.onRedis(b, "Redis, "+work, []*redistest.Server{server}, t, slices.Concat(ours, peers)...)
 		})
 	}
 	run("many", "100,000 keys, 256 callers", traffic{callers: 256, keys: keys}, fixed, gcra, engineOnRedis(b, engine.SlidingWindow{}, options))
 	run("few", "100,000 keys, 8 callers", traffic{callers: 8, keys: keys}, fixed, gcra)
 	run("lone", "100,000 keys, one caller", traffic{callers: 1, keys: keys}, fixed, gcra)
-	run("skewed256", "skewed keys, 256 callers", traffic{callers: 256, keys: keys, skewed: true}, fixed)
-	run("skewed8", "skewed keys, 8 callers", traffic{callers: 8, keys: keys, skewed: true}, fixed)
+	run("skewed256", "skewed keys, 256 callers", traffic{callers: 256, keys: keys, skewed: true}, ahead...)
+	run("skewed8", "skewed keys, 8 callers", traffic{callers: 8, keys: keys, skewed: true}, ahead...)
 	run("hot", "one key, 256 callers", traffic{callers: 256, keys: keys[:1]}, fixed)
 	run("flood", "1,000 keys over their limit, 256 callers", traffic{callers: 256, keys: keys[:1000], spent: true}, fixed)
 }

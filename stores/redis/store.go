@@ -22,6 +22,7 @@ import (
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/stores/internal/busy"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/stores/prefetch"
 )
 
 // Store is an [engine.Store] in Redis.
@@ -44,6 +45,7 @@ type Store struct {
 
 	refusals   refusals
 	floods     floods
+	prefetcher *prefetch.Store
 	senders    senders
 	recoveries atomic.Int64   // calls whose receipt is being read
 	limiter    engine.Limiter // for the store's own refunds
@@ -65,6 +67,7 @@ func New(options Options) (*Store, error) {
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.refusals = refusals{clock: options.Clock, policies: map[engine.Fingerprint]*policyRefusals{}}
 	s.floods.refusals = &s.refusals
+	s.prefetcher = prefetch.New(direct{s}, options.Clock)
 	s.limiter = engine.Limiter{Store: s, Holds: new(engine.Holds)}
 	if client, ok := client.(*goredis.ClusterClient); ok {
 		s.cluster = newCluster(client)
@@ -88,11 +91,12 @@ func (s *Store) Start() {
 // closePatience is how long Close waits for the store's own refunds.
 const closePatience = time.Second
 
-// Close ends the connections. Requests in flight fail. If the store is still
-// giving back what lost or late calls have taken, it waits up to a second for that.
+// Close ends the connections. Requests in flight fail. It waits up to a second
+// to give back prefetched units, and what lost or late calls have taken.
 func (s *Store) Close() error {
 	ctx, cancel := context.WithTimeout(s.ctx, closePatience)
 	defer cancel()
+	_ = s.prefetcher.Release(ctx) // what is left comes back as used units do
 	for s.recoveries.Load() > 0 && sleep(ctx, resendPause) {
 		continue
 	}
@@ -152,6 +156,13 @@ func (s *Store) process(ctx context.Context, cmd goredis.Cmder) error {
 // Take implements [engine.Store]. On a sharded server, claims with different keys
 // are not one atomic step: the limit is briefly stricter, and never exceeded.
 func (s *Store) Take(ctx context.Context, claims []engine.Claim, decisions []engine.Decision) error {
+	return s.prefetcher.Take(ctx, claims, decisions)
+}
+
+// direct is a store without its prefetcher.
+type direct struct{ *Store }
+
+func (s direct) Take(ctx context.Context, claims []engine.Claim, decisions []engine.Decision) error {
 	if len(claims) == 0 {
 		return nil
 	}
@@ -234,6 +245,10 @@ func (s *Store) Inspect(ctx context.Context, claim engine.Claim) (engine.Decisio
 
 // Reset implements [engine.Store]. It may wait for a new connection, beyond [Options.Timeout].
 func (s *Store) Reset(ctx context.Context, policy *engine.Policy, key string) error {
+	return s.prefetcher.Reset(ctx, policy, key)
+}
+
+func (s direct) Reset(ctx context.Context, policy *engine.Policy, key string) error {
 	defer s.refusals.forget(policy, digestOf(key)) // afterwards, or a flood would be remembered again in between
 	args := []any{"unlink"}
 	for _, name := range recordKeys(s.options.KeyPrefix, digestOf(key), policy) {

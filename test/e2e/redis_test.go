@@ -225,3 +225,17 @@ func TestSubroutesErrorRoutesStyleTheFailure(t *testing.T) {
 		}]}]}}}}}`, testenv.FreeAddr(t), n.Addr))
 	testenv.Equal(t, "body", n.Expect("503", "/").Body, "styled")
 }
+
+func TestPrefetchedUnitsComeBack(t *testing.T) {
+	t.Parallel()
+	c := config{Global: testcaddy.Redis("url " + redistest.Start(t).Addr), Site: "ratelimit_engine 1000000 366d {\nname api\nprefetch\n}"}
+	a, b := testcaddy.Start(t, c), testcaddy.Start(t, c)
+	send := func() {
+		testenv.Equal(t, "admitted", testcaddy.Flood(500, 4, func(int) response { return a.Do("/") })[200], 500)
+	}
+	send()
+	awaitUsed(t, b, "api", "127.0.0.1", 500)
+	send()
+	a.Stop()
+	testenv.Equal(t, "used after a stop", inspect(t, b, "api", "127.0.0.1").Used, 1000)
+}
