@@ -177,6 +177,14 @@ func (b *batcher) handOver(next batch) {
 	b.batches <- next
 }
 
+// dismissWorkers lets them end once they have nothing to send.
+func (b *batcher) dismissWorkers() {
+	if b.batches != nil {
+		close(b.batches)
+	}
+	b.batches, b.workers = nil, 0
+}
+
 func (b *batcher) work(batches <-chan batch) {
 	for next := range batches {
 		for next.conn != nil {
@@ -229,12 +237,9 @@ func (b *batcher) failQueued(err error) {
 // close turns all further requests away.
 func (b *batcher) close() {
 	b.mu.Lock()
-	finishAll(b.queue, errServerGone)
-	if b.batches != nil {
-		close(b.batches)
-	}
-	b.closed, b.queue, b.batches = true, nil, nil
+	b.closed = true
 	b.mu.Unlock()
+	b.failQueued(errServerGone)
 	b.expire() // a pending alarm would keep a closed store in memory
 }
 

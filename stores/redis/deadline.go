@@ -74,6 +74,7 @@ func (b *batcher) expire() {
 	defer b.mu.Unlock()
 	now := monotonic()
 	b.alarm.stop()
+	b.dismissWorkers() // this runs a timeout after each request, so an idle store has none
 	b.queue = slices.DeleteFunc(b.queue, func(r *request) bool {
 		due := r.deadline <= now
 		if due {
