@@ -118,7 +118,11 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 	if err != nil {
 		return err
 	}
-	h.compiled, compiled.Clock, compiled.HasErrorRoutes = compiled, app.scope.Clock, hasErrorRoutes(ctx, server)
+	h.compiled, compiled.Clock = compiled, app.scope.Clock
+	compiled.Surroundings = request.Surroundings{ErrorRoutes: true, Intercept: true, DeferredHeaders: true}
+	if at != nil {
+		compiled.Surroundings = request.Surroundings{ErrorRoutes: at.MayMeetErrorRoutes(), Intercept: at.MayBeIntercepted(), DeferredHeaders: at.MayMeetDeferredHeaders()}
+	}
 	compiled.Clients.Server = server
 	compiled.Log = observe.RefusalLog{Logger: logger, Sampler: app.sampler, LogKey: h.LogKey, Events: app.events, Origin: ctx}
 
@@ -167,14 +171,6 @@ func (h *Handler) inputs(compiled *request.Handler, at *routes.Handler) (inputs 
 		inputs = append(inputs, rules.Input{Option: "jwt", Placeholder: placeholder.Header + compiled.Token.Field.Name})
 	}
 	return inputs
-}
-
-func hasErrorRoutes(ctx caddy.Context, server *caddyhttp.Server) bool {
-	hasRoutes := func(config *caddyhttp.HTTPErrorConfig) bool { return config != nil && len(config.Routes) > 0 }
-	return server != nil && hasRoutes(server.Errors) || slices.ContainsFunc(ctx.Modules(), func(parent caddy.Module) bool {
-		subroute, ok := parent.(*caddyhttp.Subroute)
-		return ok && hasRoutes(subroute.Errors)
-	})
 }
 
 // ServeHTTP implements caddyhttp.MiddlewareHandler.

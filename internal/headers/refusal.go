@@ -20,15 +20,14 @@ func ForbidCaching(h http.Header) {
 	h["Cache-Control"] = []string{"no-store"}
 }
 
-// WriteStatus starts a refusal that does not go through the error routes. A
-// deferred header directive still sees it, and may allow caching. So our fields
-// go under names that it does not replace, and caches obey the stricter of the two.
-func WriteStatus(w http.ResponseWriter, status int) {
-	delete(w.Header(), "Cache-Control")
+// KeepCachingForbidden is for a refusal that a deferred header directive will see,
+// which may allow caching. Our fields go under names that it does not replace,
+// and caches obey the stricter of the two.
+func KeepCachingForbidden(h http.Header) {
+	delete(h, "Cache-Control")
 	for _, name := range [...]string{"cache-control", "cdn-cache-control", "surrogate-control"} {
-		w.Header()[name] = []string{"no-store"}
+		h[name] = []string{"no-store"}
 	}
-	w.WriteHeader(status)
 }
 
 type problem struct {
@@ -52,7 +51,7 @@ func WriteProblem(w http.ResponseWriter, status int, cause error, quotas []Quota
 		}
 	}
 	w.Header().Set("Content-Type", "application/problem+json")
-	WriteStatus(w, status)
+	w.WriteHeader(status)
 	_ = json.NewEncoder(w).Encode(p) // it fails only if the client has left
 }
 
@@ -87,5 +86,5 @@ func WriteGRPC(w http.ResponseWriter, contentType string, status int, cause erro
 		}
 		h.Set("Grpc-Retry-Pushback-Ms", strconv.FormatInt(wait, 10))
 	}
-	WriteStatus(w, http.StatusOK)
+	w.WriteHeader(http.StatusOK)
 }

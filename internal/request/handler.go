@@ -24,12 +24,19 @@ type Handler struct {
 	Exempt  *client.Networks
 	Token   *token.Source // nil without a jwt block
 
-	Headers        headers.Sets
-	WriteProblem   bool
-	HasErrorRoutes bool
+	Headers      headers.Sets
+	WriteProblem bool
+	Surroundings Surroundings
 
 	Clock engine.Clock
 	Log   observe.RefusalLog
+}
+
+// Surroundings are the other handlers that may get hold of a refusal.
+type Surroundings struct {
+	ErrorRoutes     bool // they take errors
+	Intercept       bool // it takes what is written
+	DeferredHeaders bool // they change what is written
 }
 
 // ServeHTTP implements caddyhttp.MiddlewareHandler.

@@ -35,28 +35,37 @@ func (e *evaluation) refuse(w http.ResponseWriter, r *http.Request) error {
 	return e.stop(w, r, errUnavailable)
 }
 
-// stop answers with an error's status, through the error routes where that works.
+// stop answers with an error's status, through the error routes if there are any.
 func (e *evaluation) stop(w http.ResponseWriter, r *http.Request, err error) error {
 	failure, _ := errors.AsType[caddyhttp.HandlerError](err)
 	status := failure.StatusCode
 	if status != http.StatusBadRequest && status != http.StatusTooManyRequests && status != http.StatusServiceUnavailable {
 		return err // a matcher's own
 	}
+	around, cause, grpcType := e.handler.Surroundings, cmp.Or(failure.Err, err), headers.GRPCType(r)
 	headers.ForbidCaching(w.Header())
-	switch cause, grpcType := cmp.Or(failure.Err, err), headers.GRPCType(r); {
+	if grpcType == "" && !e.handler.WriteProblem && around.wantError(status) && r.Context().Value(caddyhttp.ErrorCtxKey) == nil {
+		return err // but in an error route, Caddy would answer a second error with the first one's status
+	}
+	if around.DeferredHeaders {
+		headers.KeepCachingForbidden(w.Header())
+	}
+	switch {
 	case grpcType != "":
 		e.state.grpcRefusal = int16(status)
 		headers.WriteGRPC(w, grpcType, status, cause, e.quotas(nil))
 	case e.handler.WriteProblem:
 		headers.WriteProblem(w, status, cause, e.quotas(nil))
-	case r.Context().Value(caddyhttp.ErrorCtxKey) != nil:
-		headers.WriteStatus(w, status) // in an error route, Caddy would answer a second error with the first one's status
-	case status == http.StatusServiceUnavailable && !e.handler.HasErrorRoutes:
-		headers.WriteStatus(w, status) // Caddy would log each request with its headers
 	default:
-		return err
+		w.WriteHeader(status)
 	}
 	return nil
+}
+
+// wantError reports whether a status goes to Caddy as an error. For each one
+// Caddy prepares a log line with the whole request, and for a 503 it writes it.
+func (s Surroundings) wantError(status int) bool {
+	return s.ErrorRoutes || status == http.StatusBadRequest || status == http.StatusTooManyRequests && s.Intercept
 }
 
 // forward serves a request that proceeds, and notes how it has ended.

@@ -46,9 +46,13 @@ type config struct {
 	Errors         *caddyhttp.HTTPErrorConfig
 	HandleResponse []caddyhttp.ResponseHandler `json:"handle_response"` // reverse_proxy, intercept
 
-	Name         string                    // invoke
-	Request      struct{ Set http.Header } // headers
-	Destinations []string                  // map
+	Name     string                    // invoke
+	Request  struct{ Set http.Header } // headers
+	Response struct {
+		Deferred bool
+		Require  json.RawMessage
+	} // headers
+	Destinations []string // map
 }
 
 type route struct {
@@ -73,9 +77,10 @@ type list struct {
 
 type server struct {
 	*caddyhttp.Server
-	main    *list
-	invokes []*Handler
-	outputs map[string]bool // of all its map and vars handlers
+	wrappers
+	main, errors *list
+	invokes      []*Handler
+	outputs      map[string]bool // of all its map and vars handlers
 }
 
 // Load walks the servers. The first limiter of a config must call it, from its
@@ -91,7 +96,8 @@ func Load(ctx caddy.Context) *Tree {
 		s := &server{Server: app.Servers[name], outputs: map[string]bool{}}
 		s.main = t.addList(s, s.Routes)
 		if s.Errors != nil {
-			t.addList(s, s.Errors.Routes).errors = true
+			s.errors = t.addList(s, s.Errors.Routes)
+			s.errors.errors = true
 		}
 		named := map[string]*list{}
 		for _, name := range slices.Sorted(maps.Keys(s.NamedRoutes)) {
@@ -157,6 +163,7 @@ func (t *Tree) addHandler(r *route, kind string, raw json.RawMessage, loaded cad
 		h.HandleResponse = loaded.HandleResponse
 	}
 
+	s.note(h)
 	switch kind {
 	case "ratelimit_engine":
 		if len(h.Rules) > 0 {

@@ -3,6 +3,7 @@ package e2e
 import (
 	"net"
 	"strconv"
+	"strings"
 	"testing"
 
 	"google.golang.org/grpc"
@@ -76,4 +77,59 @@ func TestGRPCClientGetsAStatus(t *testing.T) {
 	testenv.Equal(t, "the message", status.Convert(err).Message(), "rate limit exceeded")
 	wait, _ := strconv.Atoi(trailer.Get("grpc-retry-pushback-ms")[0])
 	testenv.Equal(t, "the pushback is about an hour", wait > 3_500_000 && wait <= 3_600_000, true)
+}
+
+func TestRefusalIsAnErrorOnlyWhereThatMatters(t *testing.T) {
+	t.Parallel()
+	const limiter = "ratelimit_engine 1 366d\n"
+	for name, test := range map[string]struct {
+		site, body string
+		errors     int
+	}{
+		"plain":          {limiter, "", 0},
+		"an error route": {limiter + "handle_errors 429 {\nrespond styled 429\n}", "styled", 1},
+		"intercept":      {"intercept {\n@failed status 4xx\nhandle_response @failed {\nrespond replaced\n}\n}\nhandle {\n" + limiter + "respond ok\n}", "", 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := testcaddy.Start(t, config{Global: "metrics", Site: "log\n" + test.site})
+			n.Do("/")
+			r := n.Expect("429", "/")
+			testenv.Equal(t, "the answer", [...]string{r.Body, r.Field("Cache-Control"), r.Field("X-Ratelimit-Remaining")}, [...]string{test.body, "no-store", "0"})
+			testenv.Eventually(t, "the access log has it", func() bool { return len(n.Logged(`"status":429`)) == 1 })
+			count := func(prefix, label string) (sum int) {
+				for series, value := range n.Series(prefix) {
+					if strings.Contains(series, label) {
+						sum = max(sum, int(value))
+					}
+				}
+				return sum
+			}
+			testenv.Equal(t, "in Caddy's metrics", count("caddy_http_request_duration_seconds_count", `code="429"`), 1)
+			testenv.Equal(t, "among its errors", count("caddy_http_request_errors_total", ""), test.errors)
+		})
+	}
+}
+
+func TestOtherSitesErrorRoutesTakeNoRefusal(t *testing.T) {
+	t.Parallel()
+	n := testcaddy.New(t)
+	_, port, _ := strings.Cut(n.Addr, ":")
+	n.Run("Caddyfile", strings.ReplaceAll(`{
+			default_bind 127.0.0.1
+		}
+		(limited) {
+			ratelimit_engine 1 366d
+			header >Written directly
+		}
+		http://plain.test:PORT {
+			import limited
+		}
+		http://styled.test:PORT {
+			import limited
+			handle_errors {
+				respond styled 429
+			}
+		}`, "PORT", port))
+	testenv.Equal(t, "the plain site", n.Expect("200 429", "/", "Host: plain.test").Field("Written"), "directly")
+	testenv.Equal(t, "the other", n.Expect("200 429", "/", "Host: styled.test").Body, "styled")
 }
