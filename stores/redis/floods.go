@@ -14,11 +14,15 @@ const (
 	// A request is a flood once it has been refused this often within a second.
 	floodRefusals = 10
 
-	// Redis's answer to a flood is repeated for this long at most.
+	// Redis's answer to a flood is repeated for this long at most. All answers end
+	// together, so that the keys of a wide flood are asked about in a few large calls.
 	floodMemory = time.Second
 
 	// A flood that pauses for longer than this at the end of its answer has to be counted again.
-	floodPause = 100 * time.Millisecond
+	floodPause = 250 * time.Millisecond
+
+	// A request that asks again for a flood first waits this long at most, for others to share its call.
+	floodDelay = 5 * time.Millisecond
 
 	maxFloodClaims = 100_000
 )
@@ -41,6 +45,11 @@ type floodAnswer struct {
 	repeats         atomic.Int32   // it stops at floodRefusals
 }
 
+// goesOn reports whether a request that comes after an answer's end is still part of its flood.
+func (a *floodAnswer) goesOn(now time.Duration) bool {
+	return a != nil && a.repeats.Load() >= floodRefusals && now < a.until+floodPause
+}
+
 func (f *floods) find(id busy.ID) *floodAnswer {
 	found, _ := f.answers.Load(id)
 	answer, _ := found.(*floodAnswer)
@@ -53,7 +62,13 @@ func (f *floods) repeat(claims []engine.Claim, decisions []engine.Decision, now 
 		return false
 	}
 	answer := f.find(busy.OfRequest(claims))
-	if answer == nil || now >= answer.until || now < answer.received || slices.ContainsFunc(answer.outdated, (*atomic.Bool).Load) {
+	if answer == nil || now < answer.received || slices.ContainsFunc(answer.outdated, (*atomic.Bool).Load) {
+		return false
+	}
+	if now >= answer.until {
+		if answer.until%floodMemory == 0 && answer.goesOn(now) { // and not because its wait has ended
+			time.Sleep(floodDelay - monotonic()%floodDelay)
+		}
 		return false
 	}
 	if answer.repeats.Load() < floodRefusals {
@@ -78,11 +93,10 @@ func (f *floods) repeat(claims []engine.Claim, decisions []engine.Decision, now 
 func (f *floods) learn(claims []engine.Claim, decisions []engine.Decision, sent, steady time.Duration) {
 	id, now := busy.OfRequest(claims), f.refusals.now()
 	before := f.find(id)
-	goesOn := before != nil && before.repeats.Load() >= floodRefusals && sent < before.until+floodPause
-	if f.counter.Add(id, now) < floodRefusals && !goesOn || before == nil && f.claims.Load() >= maxFloodClaims {
+	if f.counter.Add(id, now) < floodRefusals && !before.goesOn(sent) || before == nil && f.claims.Load() >= maxFloodClaims {
 		return
 	}
-	answer := &floodAnswer{decisions: slices.Clone(decisions), received: now, until: sent + min(steady, floodMemory)}
+	answer := &floodAnswer{decisions: slices.Clone(decisions), received: now, until: sent + min(steady, floodMemory-sent%floodMemory)}
 	for i := range claims {
 		c, d := &claims[i], &decisions[i]
 		switch {

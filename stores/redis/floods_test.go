@@ -115,7 +115,7 @@ func TestOnlyFloodsAreAnsweredFromMemory(t *testing.T) {
 	f := newFlooded(t, Options{Addresses: []string{redistest.Start(t).Addr}})
 	window, slots := policy(t, engine.FixedWindow{}, 1), policy(t, engine.Concurrency{}, 1)
 	f.hammer(window.Claim("key", 1))
-	f.Advance(1200 * time.Millisecond)
+	f.Advance(1300 * time.Millisecond)
 	for range 100 {
 		f.Advance(120 * time.Millisecond)
 		f.send(window.Claim("key", 1))
