@@ -104,9 +104,12 @@ func (r *report) httpMemory(b *testing.B) {
 
 func (r *report) httpRedis(b *testing.B) {
 	server := redistest.Start(b)
-	compare := func(work string, onRedis []contender, others ...contender) {
+	compare := func(work string, t traffic, onRedis []contender, others ...contender) {
 		for i := range onRedis {
-			onRedis[i].round = withRedisCPU([]*redistest.Server{server}, onRedis[i].round)
+			c := &onRedis[i]
+			if c.round = withRedisCPU([]*redistest.Server{server}, c.round); decidesLocally(c.name, c.role, t) {
+				c.round = onceSettled(c.round)
+			}
 		}
 		r.compare("HTTP, "+work, append(onRedis, others...)...)
 	}
@@ -121,14 +124,16 @@ func (r *report) httpRedis(b *testing.B) {
 			traefik := startTraefik(b, addr, server)
 			contenders = append(contenders, contender{"Traefik", peer, func() sample { return wrk(b, traefik, t) }})
 		}
-		compare(fmt.Sprintf("%s, skewed keys, %d connections", work, connections), contenders, ourHandler(b, "fixed_window in memory", t, ""))
+		inMemory := ourHandler(b, "ratelimit_engine in memory", t, "")
+		inMemory.role = bystander
+		compare(fmt.Sprintf("%s, skewed keys, %d connections", work, connections), t, contenders, inMemory)
 	}
 	b.Run("skewed16", func(b *testing.B) { skewed(b, "Redis", server.Addr, 16) })
 	b.Run("skewed128", func(b *testing.B) { skewed(b, "Redis", server.Addr, 128) })
 	b.Run("distant", func(b *testing.B) { skewed(b, "Redis 1 ms away", oneMillisecondAway(b, server), 16) })
 	b.Run("flood", func(b *testing.B) {
 		t := traffic{callers: 128, keys: names(1000), spent: true}
-		compare("Redis, 1,000 keys over their limit",
+		compare("Redis, 1,000 keys over their limit", t,
 			[]contender{ourHandler(b, "refused", t, testcaddy.Redis("url "+server.Addr, "timeout 250ms"))}, otherHandler(b, ceiling, peer, t, "reference"))
 	})
 }

@@ -90,6 +90,19 @@ func (r *report) compare(work string, contenders ...contender) {
 	fmt.Print("\n", group.rows())
 }
 
+// onceSettled is for a contender that decides locally for up to a second. It
+// measures a round after a second of the same load, so that the round has its
+// share of refreshes and refunds, and lets the last ones end before the next contender.
+func onceSettled(round func() sample) func() sample {
+	return func() sample {
+		for start := time.Now(); time.Since(start) < time.Second; {
+			round()
+		}
+		defer time.Sleep(time.Second)
+		return round()
+	}
+}
+
 func median[T float64 | time.Duration](samples []sample, figure func(sample) T) T {
 	var values []T
 	for _, s := range samples {
