@@ -18,7 +18,7 @@ import (
 )
 
 var (
-	rounds    = flag.Int("rounds", 11, "how often each contender is measured")
+	rounds    = flag.Int("rounds", 7, "how often each contender is measured")
 	only      = flag.String("only", "", "measure only the contenders whose names match this regular expression")
 	roundTime = flag.Duration("round", 500*time.Millisecond, "the length of a round; HTTP rounds take four times as long")
 )
