@@ -59,6 +59,8 @@ type Moment struct {
 	Now    int64
 	Limit  int64 // at least 1
 	Window int64
+
+	calendar *Calendar // nil for a window of fixed length
 }
 
 // State is what an algorithm keeps for one key. It gives the four words their

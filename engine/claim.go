@@ -20,6 +20,8 @@ type Claim struct {
 	// DryRun makes a claim that is decided and charged as usual, but whose
 	// refusal does not stop the other claims of its request.
 	DryRun bool
+
+	calendar *Calendar // nil for the policy's
 }
 
 // SetQuota gives the claim its own limit and burst, as a customer's plan does.
@@ -32,6 +34,25 @@ func (c *Claim) SetQuota(limit, burst int64) {
 	if c.Policy.traits.Bursts {
 		c.Burst = min(max(burst, 0), largestBurst(c.Limit, c.Policy.window))
 	}
+}
+
+// SetCalendar gives the claim its own zone and reset day, as a customer's
+// account does. If they do not fit the policy, it changes nothing.
+func (c *Claim) SetCalendar(zone *time.Location, resetDay int) error {
+	calendar := Calendar{Period: c.Policy.config.Calendar.Period, Zone: zone, ResetDay: resetDay}
+	err := calendar.validate()
+	if err == nil {
+		c.calendar = &calendar
+	}
+	return err
+}
+
+// Calendar returns the claim's calendar, which must not be changed, or nil if it has none.
+func (c *Claim) Calendar() *Calendar {
+	if c.calendar != nil {
+		return c.calendar
+	}
+	return c.Policy.calendar
 }
 
 // Need returns the units that must be free for the claim to pass.
@@ -47,7 +68,7 @@ func (c *Claim) neverFits() bool {
 }
 
 func (c *Claim) moment(now int64) Moment {
-	return Moment{Now: now, Limit: c.Limit, Window: c.Policy.window}
+	return Moment{Now: now, Limit: c.Limit, Window: c.Policy.window, calendar: c.Calendar()}
 }
 
 // Decision is the answer to one claim.

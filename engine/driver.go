@@ -54,10 +54,10 @@ func (cell *Cell) overdraw(algorithm Algorithm, m Moment, units int64) (stamp in
 	return cell.take(algorithm, m, units)
 }
 
-// expire sets Expires, and returns the time until then.
-func (cell *Cell) expire(algorithm Algorithm, m Moment) int64 {
-	reset := algorithm.Wait(&cell.State, m, 0)
-	cell.Expires = m.Now + reset
+// expire sets Expires, and returns the time until no units are in use.
+func (cell *Cell) expire(p *Policy, m Moment) int64 {
+	reset := p.algorithm.Wait(&cell.State, m, 0)
+	cell.Expires = m.Now + reset + p.linger
 	return reset
 }
 
@@ -95,13 +95,13 @@ func (r *Record) conclude(c *Claim, now int64, charge bool, d *Decision) {
 		return
 	}
 	var reading Reading
-	algorithm, m, counter := c.Policy.config.Algorithm, c.moment(now), &r.Counter
+	algorithm, m, counter := c.Policy.algorithm, c.moment(now), &r.Counter
 	if charge && c.Cost > 0 {
 		reading.Stamp = counter.take(algorithm, m, c.Cost)
 	} else if !r.hasRoom(c) && !c.neverFits() {
 		reading.Wait = algorithm.Wait(&counter.State, m, c.Burst-c.Need())
 	}
-	reading.Used, reading.Reset = counter.Used, counter.expire(algorithm, m)
+	reading.Used, reading.Reset = counter.Used, counter.expire(c.Policy, m)
 	reading.BannedFor = r.bannedFor(c.Policy, now)
 	c.Interpret(&reading, d)
 }
@@ -112,7 +112,7 @@ func Decide(claims []Claim, records []Record, now int64, decisions []Decision) {
 	for i := range claims {
 		c, r := &claims[i], &records[i]
 		if c.Burst > 0 {
-			r.Counter.advance(c.Policy.config.Algorithm, c.moment(now))
+			r.Counter.advance(c.Policy.algorithm, c.moment(now))
 		}
 		fits := r.fits(c, now)
 		decisions[i].Allowed = fits
@@ -131,7 +131,7 @@ func Decide(claims []Claim, records []Record, now int64, decisions []Decision) {
 // Inspect is [Store.Inspect] on a copy of the claim's record.
 func Inspect(c Claim, r Record, now int64) (d Decision) {
 	if c.Burst > 0 {
-		r.Counter.advance(c.Policy.config.Algorithm, c.moment(now))
+		r.Counter.advance(c.Policy.algorithm, c.moment(now))
 	}
 	r.conclude(&c, now, false, &d)
 	return d
@@ -140,7 +140,7 @@ func Inspect(c Claim, r Record, now int64) (d Decision) {
 // Apply is [Store.Adjust] on the claim's record.
 func Apply(a *Adjustment, r *Record, now int64) (stamp int64) {
 	p := a.Claim.Policy
-	algorithm, m := p.config.Algorithm, a.Claim.moment(now)
+	algorithm, m := p.algorithm, a.Claim.moment(now)
 
 	r.Counter.advance(algorithm, m)
 	if a.Refund > 0 && r.Counter.Used > 0 && a.Stamp >= r.Counter.Since {
@@ -149,12 +149,12 @@ func Apply(a *Adjustment, r *Record, now int64) (stamp int64) {
 		r.Counter.Changed = true
 	}
 	stamp = r.Counter.overdraw(algorithm, m, a.Charge)
-	r.Counter.expire(algorithm, m)
+	r.Counter.expire(p, m)
 
 	if a.Settled > 0 && p.ban > 0 {
 		r.Tally.advance(algorithm, m)
 		r.Tally.overdraw(algorithm, m, a.Settled)
-		r.Tally.expire(algorithm, m)
+		r.Tally.expire(p, m)
 		if r.Tally.Used >= a.Claim.Burst {
 			r.startBan(p, now)
 		}
@@ -165,12 +165,12 @@ func Apply(a *Adjustment, r *Record, now int64) (stamp int64) {
 // MoveCounter returns a counter with as many units in use at the instant to as
 // a cell has at from. It is for a store whose clock is set back.
 func MoveCounter(p *Policy, cell Cell, from, to int64) (moved Cell) {
-	algorithm, claim := p.config.Algorithm, p.Claim("", 0)
+	algorithm, claim := p.algorithm, p.Claim("", 0)
 	cell.advance(algorithm, claim.moment(from))
 	m := claim.moment(to)
 	moved.advance(algorithm, m)
 	moved.overdraw(algorithm, m, cell.Used)
-	moved.expire(algorithm, m)
+	moved.expire(p, m)
 	moved.Changed = true
 	return moved
 }

@@ -2,19 +2,23 @@ package engine
 
 import _ "embed" // for the Lua twin
 
-//go:embed fixed_window.lua
-var fixedWindowLua string
+var (
+	//go:embed window_units.lua
+	windowUnitsLua string
+	//go:embed fixed_window.lua
+	fixedWindowLua string
+)
 
 // FixedWindow admits the limit in each window, and aligns windows to the Unix
-// epoch. It is the cheapest and the easiest to explain, but lets twice the
-// limit through around the end of a window.
+// epoch or to a [Calendar]. It is the cheapest and the easiest to explain, but
+// lets twice the limit through around the end of a window.
 //
 // State: A is the start of the window and B the units taken in it.
 type FixedWindow struct{}
 
 // Traits implements [Algorithm].
 func (FixedWindow) Traits() Traits {
-	return Traits{Name: "fixed_window", Lua: fixedWindowLua}
+	return Traits{Name: "fixed_window", Lua: windowUnitsLua + fixedWindowLua}
 }
 
 // Advance implements [Algorithm].

@@ -30,8 +30,12 @@ type PolicyConfig struct {
 	// Limit is the units in each window, from 1 to MaxUnits.
 	Limit int64
 
-	// Window is from MinWindow to MaxWindow, and zero for [Concurrency].
+	// Window is from MinWindow to MaxWindow, and zero for [Concurrency] or with a Calendar.
 	Window time.Duration
+
+	// Calendar, if it has a period, gives a [FixedWindow] days, weeks, months or
+	// years. A new zone or reset day applies from each key's next window on.
+	Calendar Calendar
 
 	// Burst is the capacity of [TokenBucket] and [GCRA]. It defaults to Limit.
 	Burst int64
@@ -58,8 +62,11 @@ func (e *PolicyError) Error() string { return e.Field + " " + e.Problem }
 // Policy is a validated limit. It is immutable.
 type Policy struct {
 	config      PolicyConfig
+	algorithm   Algorithm // the config's, or the one for its calendar
+	calendar    *Calendar
 	traits      Traits
 	window, ban int64
+	linger      int64
 	capacity    int64
 	id          string
 	fingerprint Fingerprint
@@ -77,18 +84,18 @@ func NewPolicy(config PolicyConfig) (*Policy, error) {
 	if traits.Bursts {
 		config.Burst = cmp.Or(config.Burst, config.Limit)
 	}
-	window := cmp.Or(config.Window, leaseWindow).Microseconds()
-	id := fmt.Sprintf("%s:%s:%s", config.Name, traits.Name, time.Duration(window)*time.Microsecond)
-	sum := sha256.Sum256([]byte(id))
-	return &Policy{
-		config:      config,
-		traits:      traits,
-		window:      window,
-		ban:         config.Ban.Microseconds(),
-		capacity:    cmp.Or(config.Burst, config.Limit),
-		id:          id,
-		fingerprint: Fingerprint{binary.LittleEndian.Uint64(sum[:]), binary.LittleEndian.Uint64(sum[8:])},
-	}, nil
+	p := &Policy{config: config, algorithm: config.Algorithm, ban: config.Ban.Microseconds(), capacity: cmp.Or(config.Burst, config.Limit)}
+	p.window = cmp.Or(config.Window, leaseWindow).Microseconds()
+	var window fmt.Stringer = time.Duration(p.window) * time.Microsecond
+	if period := config.Calendar.Period; period != 0 {
+		p.algorithm, p.calendar, window = calendarWindow{}, &p.config.Calendar, period
+		p.window = (periods[period].days * 24 * time.Hour).Microseconds()
+		p.linger = shortest(p.window)
+	}
+	p.traits, p.id = p.algorithm.Traits(), fmt.Sprintf("%s:%s:%s", config.Name, traits.Name, window)
+	sum := sha256.Sum256([]byte(p.id))
+	p.fingerprint = Fingerprint{binary.LittleEndian.Uint64(sum[:]), binary.LittleEndian.Uint64(sum[8:])}
+	return p, nil
 }
 
 func (c PolicyConfig) validate(traits Traits) error {
@@ -104,16 +111,22 @@ func (c PolicyConfig) validate(traits Traits) error {
 		return &PolicyError{"burst", fmt.Sprintf(units, c.Burst)}
 	case c.Prefetch && (traits.Leases || traits.Logs):
 		return &PolicyError{"prefetch", "does not apply to " + traits.Name + ": remove it, or use fixed_window, sliding_counter, token_bucket or gcra"}
+	case c.Calendar != Calendar{} && traits.Name != FixedWindow{}.Traits().Name:
+		return &PolicyError{"window", "follows the calendar, which " + traits.Name + " cannot: use fixed_window, or write a duration such as 30d"}
+	case c.Calendar != Calendar{} && c.Window != 0:
+		return &PolicyError{"window", "cannot stand beside a calendar: keep one"}
 	case traits.Leases && c.Window != 0:
 		return &PolicyError{"window", "does not apply to " + traits.Name + ": remove it"}
 	case traits.Leases && c.Ban != 0:
 		return &PolicyError{"ban", "does not apply to " + traits.Name + ": remove it"}
 	case traits.Leases:
 		return nil
-	case c.Window < MinWindow || c.Window > MaxWindow:
+	case c.Calendar == Calendar{} && (c.Window < MinWindow || c.Window > MaxWindow):
 		return &PolicyError{"window", fmt.Sprintf(duration, c.Window)}
 	case c.Ban != 0 && (c.Ban < MinWindow || c.Ban > MaxWindow):
 		return &PolicyError{"ban", fmt.Sprintf(duration, c.Ban)}
+	case c.Calendar != Calendar{}:
+		return c.Calendar.validate()
 	case c.Burst > largestBurst(c.Limit, c.Window.Microseconds()):
 		return &PolicyError{"burst", "would take over 100 years to refill: lower it, or raise the limit"}
 	}
@@ -130,7 +143,7 @@ func largestBurst(limit, window int64) int64 {
 // [NewPolicy] makes an equal policy from it.
 func (p *Policy) Config() PolicyConfig { return p.config }
 
-// Traits returns the traits of the policy's algorithm.
+// Traits returns the traits of the algorithm that a store runs for the policy.
 func (p *Policy) Traits() Traits { return p.traits }
 
 // Leases is [Traits.Leases], without a copy of the other traits.
@@ -150,7 +163,11 @@ type Fingerprint struct{ High, Low uint64 }
 func (p *Policy) Fingerprint() Fingerprint { return p.fingerprint }
 
 // Window returns the window that the algorithm runs under, in microseconds.
+// For a calendar it is the usual length.
 func (p *Policy) Window() int64 { return p.window }
+
+// Linger returns for how many microseconds a counter must be kept after its units have lapsed.
+func (p *Policy) Linger() int64 { return p.linger }
 
 // Ban returns the length of a ban in microseconds, or 0.
 func (p *Policy) Ban() int64 { return p.ban }

@@ -17,7 +17,7 @@ local function amend(claim, key, stamp, refund, charge)
     new_stamp, used, must_save = twin[3](claim, limit, window, charge), used + charge, true
   end
   if must_save then
-    write(claim, key, since, expiry, now + twin[5](claim, limit, window, 0), window)
+    write(claim, key, since, expiry, now + twin[5](claim, limit, window, 0) + claim[16], window)
   end
   return used, new_stamp
 end

@@ -2,7 +2,7 @@
 -- reply. A twin is {logs, advance, take, refund, wait}.
 --
 -- A claim is a table with room for a cell's four words, followed by its twin,
--- the request's next claim, reserve, dry run, limit, burst, window, cost and ban.
+-- the request's next claim, and the rest of its terms in the order of wire.go.
 
 local output = {}
 
@@ -12,8 +12,7 @@ local output = {}
 local function decide(claim, offset, slot, count, admit, inspect)
   local low, high = byte(input, offset, offset + 1)
   local key, twin, following = low + 256 * high, claim[5], claim[6]
-  local reserve, limit, burst, window, cost, ban = claim[7], claim[9], claim[10], claim[11], claim[12], claim[13]
-  local need = (reserve == 1 and cost == 0) and 1 or cost
+  local limit, burst, window, cost, ban, need = claim[9], claim[10], claim[11], claim[12], claim[13], claim[14]
   local used, must_save, room, banned_for, since, expiry = 0, false, false, 0
 
   if burst > 0 then
@@ -24,7 +23,7 @@ local function decide(claim, offset, slot, count, admit, inspect)
     end
     room = need == 0 or need <= burst - used
     if ban > 0 then
-      banned_for = ban_left(offset + 2, not room and reserve == 0 and not inspect and ban)
+      banned_for = ban_left(offset + 2, not room and claim[7] == 1 and not inspect and ban)
     end
   end
   local fits = room and banned_for == 0
@@ -57,7 +56,7 @@ local function decide(claim, offset, slot, count, admit, inspect)
     end
     reset = twin[5](claim, limit, window, 0)
     if must_save and not inspect then
-      write(claim, key, since, expiry, now + reset, window)
+      write(claim, key, since, expiry, now + reset + claim[16], window)
     end
   end
   if stamp then
@@ -73,11 +72,11 @@ local function run(twins)
   while offset <= size do
     local operation, claims, low, high = byte(input, offset, offset + 3)
     local claim
-    for at = offset + 4 + 43 * (claims - 1), offset + 4, -43 do
-      local algorithm, reserve, dry_run, limit, burst, window, cost, ban = unpack_from('<BBBddddd', input, at)
-      claim = {0, 0, 0, 0, twins[algorithm], claim, reserve, dry_run, limit, burst, window, cost, ban}
+    for at = offset + 4 + 63 * (claims - 1), offset + 4, -63 do
+      local algorithm, starts_ban, dry_run, limit, burst, window, cost, ban, need, calendar, linger = unpack_from('<BBBddddddI4d', input, at)
+      claim = {0, 0, 0, 0, twins[algorithm], claim, starts_ban, dry_run, limit, burst, window, cost, ban, need, calendar, linger}
     end
-    offset = offset + 4 + 43 * claims
+    offset = offset + 4 + 63 * claims
     if operation == 3 then
       output[slot], offset = apply(claim, offset + 1)
       slot = slot + 1
@@ -96,7 +95,7 @@ end
 
 -- receipts.go describes receipts. One with this call's number means that its
 -- sender has given it up.
-local receipt = ARGV[3]
+local receipt = ARGV[3] ~= '' and ARGV[3]
 if receipt and values[#KEYS] == receipt then
   return redis.error_reply('UNDECIDED the call came too late')
 end

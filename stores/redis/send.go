@@ -128,6 +128,8 @@ func (s *server) conclude(c *call) bool {
 	case isCrossSlot(err) && !c.oneKey:
 		s.store.sharded.Store(true)
 		s.requeue(c.requests)
+	case s.store.learnClock(err):
+		s.requeue(c.requests)
 	case isNotReady(err):
 		s.suspect(nil)
 		time.AfterFunc(resendPause, func() { s.requeue(c.requests) })

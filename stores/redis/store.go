@@ -50,6 +50,7 @@ type Store struct {
 	recoveries atomic.Int64   // calls whose receipt is being read
 	limiter    engine.Limiter // for the store's own refunds
 
+	clockSkew  atomic.Int64 // in microseconds; see serverTime
 	retries    atomic.Uint64
 	cpu        cpuGauge
 	quietUntil [eventKinds]atomic.Int64

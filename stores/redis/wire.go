@@ -5,7 +5,8 @@ package redis
 // that differ only in their keys form a group, and share their terms:
 //
 //	group       operation, claims (1 byte each), runs (2), the terms of each claim, the runs
-//	terms       algorithm, reserve, dry run (1 each), limit, burst, window, cost, ban (doubles)
+//	terms       algorithm, starts ban, dry run (1 each), limit, burst, window, cost,
+//	            ban, need (doubles), calendar (4), linger (double)
 //	run         count (1), then key and ban key (2 each) for each claim
 //	adjustment  a group of one run, then tally key (2), stamp, refund, charge, settled (doubles)
 //
@@ -18,8 +19,9 @@ package redis
 // The second is short for an admitted claim. Any text after the last is why
 // nothing was saved.
 //
-// Two more arguments can follow: the time of a test's clock, and the number of
-// the call's receipt, whose key is then the last in KEYS.
+// Three more arguments can follow, of which any can be empty: the time of a
+// test's clock; the number of the call's receipt, whose key is then the last in
+// KEYS; and the starts of calendar windows, five doubles at each term's offset.
 
 import (
 	"encoding/binary"
@@ -59,11 +61,13 @@ type keyID struct {
 // encoder is the working memory for one command.
 type encoder struct {
 	needs
-	prefix  string
 	indexes map[keyID]uint16
 	names   []byte
 	ends    []int // of each name
 	payload []byte
+
+	calendars []byte
+	store     *Store
 }
 
 var encoders = sync.Pool{New: func() any { return &encoder{indexes: map[keyID]uint16{}} }}
@@ -80,10 +84,13 @@ func (s *Store) newCall(requests []*request, conn *connection, from *sender) *ca
 	c := &call{requests: requests, sent: monotonic(), receipt: s.receiptFor(from, requests)}
 	source := conn == nil
 	e := encoders.Get().(*encoder)
-	defer encoders.Put(e)
+	defer func() {
+		e.store = nil
+		encoders.Put(e)
+	}()
 	clear(e.indexes)
 	e.needs = needs{twins: e.twins[:0]}
-	e.prefix, e.names, e.ends, e.payload = s.options.KeyPrefix, e.names[:0], e.ends[:0], e.payload[:0]
+	e.store, e.names, e.ends, e.payload, e.calendars = s, e.names[:0], e.ends[:0], e.payload[:0], e.calendars[:0]
 
 	for _, r := range requests {
 		source = source || r.needsSource
@@ -102,7 +109,7 @@ func (s *Store) newCall(requests []*request, conn *connection, from *sender) *ca
 	if conn != nil && !conn.scripts[script] {
 		source, conn.scripts[script] = true, true
 	}
-	args := make([]any, 0, len(e.ends)+6)
+	args := make([]any, 0, len(e.ends)+7)
 	if source {
 		args = append(args, "eval", script.source, len(e.ends))
 	} else {
@@ -113,13 +120,15 @@ func (s *Store) newCall(requests []*request, conn *connection, from *sender) *ca
 		args, start = append(args, names[start:end]), end
 	}
 	args = append(args, string(e.payload))
+	optional := []string{"", c.receipt.number, string(e.calendars)}
 	if s.options.Clock != nil {
-		args = append(args, strconv.FormatInt(s.options.Clock().UnixMicro(), 10))
-	} else if c.receipt.key != "" {
-		args = append(args, "")
+		optional[0] = strconv.FormatInt(s.options.Clock().UnixMicro(), 10)
 	}
-	if c.receipt.key != "" {
-		args = append(args, c.receipt.number)
+	for len(optional) > 0 && optional[len(optional)-1] == "" {
+		optional = optional[:len(optional)-1]
+	}
+	for _, argument := range optional {
+		args = append(args, argument)
 	}
 	c.cmd = scriptCmd{goredis.NewStringCmd(s.ctx, args...)}
 	c.cmd.SetFirstKeyPos(3)
@@ -152,8 +161,16 @@ func (e *encoder) addGroup(requests []*request) []*request {
 	for i := range first.claims {
 		c := &first.claims[i]
 		twin, _ := e.twinOf(c.Policy)
-		e.payload = append(e.payload, byte(twin+1), bit(c.Reserve), bit(c.DryRun))
-		e.addNumbers(c.Limit, c.Burst, c.Policy.Window(), c.Cost, c.Policy.Ban())
+		e.payload = append(e.payload, byte(twin+1), bit(!c.Reserve), bit(c.DryRun))
+		e.addNumbers(c.Limit, c.Burst, c.Policy.Window(), c.Cost, c.Policy.Ban(), c.Need())
+		e.payload = binary.LittleEndian.AppendUint32(e.payload, uint32(len(e.calendars)+1))
+		e.addNumbers(c.Policy.Linger())
+		if calendar := c.Calendar(); calendar != nil {
+			now := e.store.serverTime()
+			for n := -1; n <= 3; n++ {
+				e.calendars = appendNumber(e.calendars, calendar.Start(now, n))
+			}
+		}
 	}
 	var runs uint16
 	for runs == 0 || len(requests) > 0 && first.op != opAdjust && sameTerms(first, requests[0]) {
@@ -201,7 +218,7 @@ func (e *encoder) key(c *claim, p part) uint16 {
 }
 
 func (e *encoder) addName(c *claim, p part) {
-	e.names = appendKey(e.names, e.prefix, c.digest, c.Policy, p)
+	e.names = appendKey(e.names, e.store.options.KeyPrefix, c.digest, c.Policy, p)
 	e.ends = append(e.ends, len(e.names))
 }
 
@@ -213,8 +230,12 @@ func (e *encoder) addIndexes(indexes ...uint16) {
 
 func (e *encoder) addNumbers(numbers ...int64) {
 	for _, number := range numbers {
-		e.payload = binary.LittleEndian.AppendUint64(e.payload, math.Float64bits(float64(number)))
+		e.payload = appendNumber(e.payload, number)
 	}
+}
+
+func appendNumber(to []byte, number int64) []byte {
+	return binary.LittleEndian.AppendUint64(to, math.Float64bits(float64(number)))
 }
 
 func bit(set bool) byte {

@@ -19,6 +19,7 @@ func Run(t *testing.T, open Open) {
 		run  func(*testing.T, Open)
 	}{
 		{"Timelines", testTimelines},
+		{"Calendars", testCalendars},
 		{"Arithmetic", testArithmetic},
 		{"Properties", testProperties},
 		{"SeveralClaims", testSeveralClaims},
