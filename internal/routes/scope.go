@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"golang.org/x/net/idna"
 )
 
 // scope is what is surely known of the requests that a route takes. An empty field says nothing.
@@ -32,6 +33,9 @@ func patterns(sets caddyhttp.RawMatcherSets, kind string) (all []string) {
 			return nil
 		}
 		for _, pattern := range these {
+			if ascii, err := idna.ToASCII(pattern); kind == "host" && err == nil {
+				pattern = ascii // as Caddy spells it once the matcher has loaded
+			}
 			all = append(all, strings.ToLower(pattern))
 		}
 	}

@@ -116,6 +116,7 @@ func TestOtherSitesErrorRoutesTakeNoRefusal(t *testing.T) {
 	_, port, _ := strings.Cut(n.Addr, ":")
 	n.Run("Caddyfile", strings.ReplaceAll(`{
 			default_bind 127.0.0.1
+			auto_https off
 		}
 		(limited) {
 			ratelimit_engine 1 366d
@@ -129,7 +130,14 @@ func TestOtherSitesErrorRoutesTakeNoRefusal(t *testing.T) {
 			handle_errors {
 				respond styled 429
 			}
+		}
+		http://bücher.test:PORT {
+			import limited
+			handle_errors {
+				respond styled 429
+			}
 		}`, "PORT", port))
 	testenv.Equal(t, "the plain site", n.Expect("200 429", "/", "Host: plain.test").Field("Written"), "directly")
 	testenv.Equal(t, "the other", n.Expect("200 429", "/", "Host: styled.test").Body, "styled")
+	testenv.Equal(t, "one with an international name", n.Expect("200 429", "/", "Host: xn--bcher-kva.test").Body, "styled")
 }
