@@ -21,6 +21,10 @@ type Claim struct {
 	// refusal does not stop the other claims of its request.
 	DryRun bool
 
+	// Tentative marks a claim that will be made again if it is refused, so that
+	// its refusal starts no ban.
+	Tentative bool
+
 	calendar *Calendar // nil for the policy's
 }
 
@@ -62,6 +66,9 @@ func (c *Claim) Need() int64 {
 	}
 	return c.Cost
 }
+
+// StartsBan reports whether a refusal of the claim starts its policy's ban.
+func (c *Claim) StartsBan() bool { return !c.Reserve && !c.Tentative }
 
 func (c *Claim) neverFits() bool {
 	return c.Burst == 0 || c.Need() > c.Burst

@@ -118,7 +118,7 @@ func Decide(claims []Claim, records []Record, now int64, decisions []Decision) {
 		decisions[i].Allowed = fits
 		if !fits {
 			admit = admit && c.DryRun
-			if c.Burst > 0 && !c.Reserve {
+			if c.Burst > 0 && c.StartsBan() {
 				r.startBan(c.Policy, now)
 			}
 		}

@@ -149,6 +149,9 @@ func (p *Policy) Traits() Traits { return p.traits }
 // Leases is [Traits.Leases], without a copy of the other traits.
 func (p *Policy) Leases() bool { return p.traits.Leases }
 
+// Bursts is [Traits.Bursts], likewise.
+func (p *Policy) Bursts() bool { return p.traits.Bursts }
+
 // Prefetches is [PolicyConfig.Prefetch], without a copy of the config.
 func (p *Policy) Prefetches() bool { return p.config.Prefetch }
 

@@ -93,7 +93,11 @@ func (s *Store) Take(ctx context.Context, claims []engine.Claim, decisions []eng
 	err := s.ask(ctx, r, claims, decisions)
 	if r.askedTooMuch(decisions) {
 		for i := range plans {
-			plans[i].ahead = 0
+			if p := &plans[i]; p.tentative && !decisions[i].Allowed {
+				p.stock.giveAllBack(ctx)
+				p.unspent = 0
+			}
+			plans[i].ahead, plans[i].tentative = 0, false
 		}
 		err = s.ask(ctx, r, claims, decisions)
 	}
@@ -115,8 +119,8 @@ func (s *Store) ask(ctx context.Context, r *request, claims []engine.Claim, deci
 	asked := r.claims[:0]
 	for i, c := range claims {
 		if p := &r.plans[i]; p.paidFrom == nil {
-			// As a reservation it starts no ban, and is given back if its answer comes too late.
-			c.Cost, c.Reserve = c.Cost+p.ahead, c.Reserve || p.ahead > 0
+			// A reservation is given back if its answer comes too late.
+			c.Cost, c.Reserve, c.Tentative = c.Cost+p.ahead, c.Reserve || p.ahead > 0, c.Tentative || p.tentative
 			asked = append(asked, c)
 		}
 	}
@@ -130,10 +134,11 @@ func (s *Store) ask(ctx context.Context, r *request, claims []engine.Claim, deci
 	return err
 }
 
-// askedTooMuch reports whether a claim was refused with its units ahead. Nothing has then been charged.
+// askedTooMuch reports whether a claim was refused that might fit but for
+// prefetched units. Nothing has then been charged.
 func (r *request) askedTooMuch(decisions []engine.Decision) bool {
 	for i, d := range decisions {
-		if r.plans[i].ahead > 0 && d.Answered && !d.Allowed {
+		if r.plans[i].tentative && d.Answered && !d.Allowed {
 			return true
 		}
 	}

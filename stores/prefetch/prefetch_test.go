@@ -264,3 +264,41 @@ func TestMemoryIsBounded(t *testing.T) {
 		testenv.Equal(f, "within the bound", n.bytes.Load() > maxBytes/2 && n.bytes.Load() < maxBytes+2*100_000, true)
 	})
 }
+
+func TestOwnUnitsRefuseNobody(t *testing.T) {
+	inFleet(t, func(f *fleet) {
+		p := f.policy(engine.PolicyConfig{Limit: 1e6, Window: time.Hour, Ban: time.Hour})
+		n, downgraded := f.node(1, time.Millisecond, 0), p.Claim("plan", 1)
+		n.admits(100, p.Claim("rest", 1))
+		testenv.Equal(f, "a request for all that is left", n.admits(1, p.Claim("rest", 1e6-100)), 1)
+		n.admits(100, p.Claim("plan", 1))
+		downgraded.SetQuota(150, 150)
+		testenv.Equal(f, "admitted under a smaller plan", n.admits(100, downgraded), 50)
+	})
+}
+
+func TestBanLeavesNoUnitsAtHand(t *testing.T) {
+	inFleet(t, func(f *fleet) {
+		n, p := f.node(1, 0, 0), f.policy(engine.PolicyConfig{Limit: 1e6, Window: time.Hour, Ban: time.Hour})
+		n.admits(1000, p.Claim("key", 1))
+		f.node(2, 0, 0).admits(1, p.Claim("key", 2e6))
+		n.admits(1, p.Claim("key", 10_000)) // the store tells of the ban
+		testenv.Equal(f, "admitted", n.admits(200, p.Claim("key", 1)), 0)
+	})
+}
+
+func TestBucketIsAsWithoutPrefetching(t *testing.T) {
+	for _, algorithm := range []engine.Algorithm{engine.TokenBucket{}, engine.GCRA{}} {
+		inFleet(t, func(f *fleet) {
+			n, claim := f.node(1, 0, 0), f.policy(engine.PolicyConfig{Algorithm: algorithm, Limit: 360_000, Window: time.Hour}).Claim("key", 1)
+			for sent := range time.Duration(1000) {
+				_, d := n.take(claim)
+				testenv.Equal(f, "the time until it is full", d[0].ResetAfter, (sent+1)*10*time.Millisecond)
+			}
+			claim.SetQuota(3600, 3600)
+			n.admits(1, claim)
+			time.Sleep(time.Minute)
+			testenv.Equal(f, "used a minute after a change of plan", f.used(claim), 1001-60)
+		})
+	}
+}

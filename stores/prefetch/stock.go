@@ -15,12 +15,14 @@ type stock struct {
 	id    busy.ID
 	size  int64 // in bytes
 
-	mu        sync.Mutex
-	lot       *lot  // nil if it holds no units
-	returning int64 // units on their way back
-	left      int64 // in the store, by its latest answer
-	fetching  bool
-	forgotten bool
+	mu           sync.Mutex
+	lot          *lot          // nil if it holds no units
+	returning    int64         // units on their way back
+	returned     chan struct{} // closed once they have arrived; nil unless somebody waits
+	limit, burst int64         // of the latest claim
+	left         int64         // in the store, by its latest answer
+	fetching     bool
+	forgotten    bool
 
 	admitted [4]int64      // units in each quarter of the last second
 	latest   time.Duration // when admitted was last brought up to date
@@ -43,6 +45,9 @@ type plan struct {
 	fetches  bool  // it is the key's one request that may take units ahead
 	ahead    int64 // the units to take beyond the cost
 	unspent  int64 // the units that the store counts as used, although they are still at hand
+
+	// tentative is set if prefetched units could be what the store refuses the claim for.
+	tentative bool
 }
 
 // recent returns the units that this process has admitted within the last second, and the present quarter's count.
@@ -61,6 +66,7 @@ func (s *stock) plan(c *engine.Claim, now time.Duration, d *engine.Decision) pla
 	defer s.mu.Unlock()
 	demand, admitted := s.recent(now)
 	p := plan{stock: s}
+	s.limit, s.burst = c.Limit, c.Burst
 	if l := s.lot; l != nil && now < l.expires {
 		if c.Cost <= l.units && c.Limit == l.claim.Limit && c.Burst == l.claim.Burst {
 			*admitted += c.Cost
@@ -80,18 +86,28 @@ func (s *stock) plan(c *engine.Claim, now time.Duration, d *engine.Decision) pla
 	// as each process holds no more than half of what it has admitted in a
 	// second, that cannot add up to more than a second's refill.
 	wanted := 4 * demand
-	if c.Policy.Traits().Bursts {
+	if c.Policy.Bursts() {
 		wanted = demand / 2
 	}
 	ahead := min(wanted, (s.left-c.Cost)/125) - p.unspent - s.returning // a little under 1%, since others take units too
 	if c.Cost > 0 && ahead >= c.Cost && !s.fetching && !s.forgotten && !s.store.released.Load() {
 		s.fetching, p.fetches, p.ahead = true, true, ahead-ahead%c.Cost
 	}
+	p.tentative = s.fetching || p.unspent+s.returning > 0
 	return p
 }
 
 func (l *lot) spend(units int64) {
-	l.units, l.decision.Used, l.decision.Remaining = l.units-units, l.decision.Used+units, l.decision.Remaining-units
+	l.units -= units
+	use(&l.claim, &l.decision, units)
+}
+
+// use changes a decision's figures as more units in use would, or fewer.
+func use(c *engine.Claim, d *engine.Decision, units int64) {
+	d.Used, d.Remaining = d.Used+units, max(0, d.Remaining-units)
+	if c.Policy.Bursts() {
+		d.ResetAfter += time.Duration(float64(units) * float64(c.Policy.Window()) / float64(c.Limit) * float64(time.Microsecond))
+	}
 }
 
 // conclude takes note of the store's answer to a claim, and takes the units ahead out of it.
@@ -108,25 +124,24 @@ func (s *stock) conclude(p plan, c *engine.Claim, d *engine.Decision, asked time
 	if d.Stamp != 0 {
 		_, admitted := s.recent(asked)
 		*admitted += c.Cost
-		unspent := min(p.ahead+p.unspent, d.Used-c.Cost)
-		if d.Used, d.Remaining = d.Used-unspent, d.Remaining+unspent; p.ahead > 0 {
+		if use(c, d, -min(p.ahead+p.unspent, d.Used-c.Cost)); p.ahead > 0 {
 			s.keep(0)
 			s.lot = &lot{claim: *c, decision: *d, units: p.ahead, asked: asked, expires: asked + spendable(c, d)}
 		} else if s.lot != nil {
-			s.lot.decision.Used, s.lot.decision.Remaining = s.lot.decision.Used+c.Cost, max(s.lot.decision.Remaining-c.Cost, s.lot.units)
+			use(&s.lot.claim, &s.lot.decision, c.Cost)
 		}
 	}
-	if s.store.released.Load() {
+	if d.BannedFor > 0 || s.store.released.Load() {
 		s.keep(0)
 	} else if s.lot != nil {
-		s.keep((s.left + s.lot.units) / 100) // none during a ban
+		s.keep((s.left + s.lot.units) / 100)
 	}
 }
 
 // spendable returns for how long units that have just been taken may be spent.
 // Those of a window must be spent within it.
 func spendable(c *engine.Claim, d *engine.Decision) time.Duration {
-	if c.Policy.Traits().Bursts {
+	if c.Policy.Bursts() {
 		return lifetime
 	}
 	window := c.Policy.Window()
@@ -177,6 +192,22 @@ func (s *stock) empty() {
 	s.keep(0)
 }
 
+// giveAllBack returns once the units have arrived, or their first try has failed.
+func (s *stock) giveAllBack(ctx context.Context) {
+	s.mu.Lock()
+	if s.keep(0); s.returning > 0 && s.returned == nil {
+		s.returned = make(chan struct{})
+	}
+	returned := s.returned
+	s.mu.Unlock()
+	if returned != nil {
+		select {
+		case <-returned:
+		case <-ctx.Done():
+		}
+	}
+}
+
 // keep gives back all but a number of units.
 func (s *stock) keep(units int64) {
 	if s.lot != nil {
@@ -194,14 +225,19 @@ func (s *stock) giveBack(l *lot, units int64) {
 	}
 	l.units, s.returning = l.units-units, s.returning+units
 	claim := l.claim
-	claim.Cost = units
+	if claim.Cost = units; s.burst > 0 {
+		claim.Limit, claim.Burst = s.limit, s.burst // a bucket refills at the rate of its latest call
+	}
 	limiter := engine.Limiter{Store: lateRefunds{s.store, l.asked + time.Second}, Holds: &s.store.refunds}
 	hold := limiter.Hold(claim, l.decision)
 	go func() {
 		_ = hold.Settle(context.Background(), 0) // the hold sends it again
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.returning -= units
+		if s.returning -= units; s.returning == 0 && s.returned != nil {
+			close(s.returned)
+			s.returned = nil
+		}
 	}()
 }
 
@@ -212,7 +248,7 @@ type lateRefunds struct {
 }
 
 func (r lateRefunds) Adjust(ctx context.Context, a engine.Adjustment) (int64, error) {
-	if late := r.now() - r.due; late > 0 && a.Claim.Policy.Traits().Bursts {
+	if late := r.now() - r.due; late > 0 && a.Claim.Policy.Bursts() {
 		refilled := float64(a.Claim.Limit) * float64(late.Microseconds()) / float64(a.Claim.Policy.Window())
 		a.Refund = int64(max(0, float64(a.Refund)-refilled))
 	}

@@ -161,7 +161,7 @@ func (e *encoder) addGroup(requests []*request) []*request {
 	for i := range first.claims {
 		c := &first.claims[i]
 		twin, _ := e.twinOf(c.Policy)
-		e.payload = append(e.payload, byte(twin+1), bit(!c.Reserve), bit(c.DryRun))
+		e.payload = append(e.payload, byte(twin+1), bit(c.StartsBan()), bit(c.DryRun))
 		e.addNumbers(c.Limit, c.Burst, c.Policy.Window(), c.Cost, c.Policy.Ban(), c.Need())
 		e.payload = binary.LittleEndian.AppendUint32(e.payload, uint32(len(e.calendars)+1))
 		e.addNumbers(c.Policy.Linger())

@@ -28,12 +28,11 @@ func OfCounter(policy *engine.Policy, key string) (id ID) {
 func OfRequest(claims []engine.Claim) (id ID) {
 	for i := range claims {
 		c := &claims[i]
-		counter, flags := OfCounter(c.Policy, c.Key), uint64(c.Policy.Ban())<<2
-		if c.Reserve {
-			flags |= 1
-		}
-		if c.DryRun {
-			flags |= 2
+		counter, flags := OfCounter(c.Policy, c.Key), uint64(c.Policy.Ban())
+		for _, flag := range [...]bool{c.Reserve, c.DryRun, c.Tentative} {
+			if flags <<= 1; flag {
+				flags++
+			}
 		}
 		for half := range id {
 			id[half] = maphash.Comparable(seeds[half], [...]uint64{id[half], counter[half], flags, uint64(c.Cost), uint64(c.Limit), uint64(c.Burst)})

@@ -46,6 +46,7 @@ func TestRequestsDifferInEveryTerm(t *testing.T) {
 		func(c *engine.Claim) { c.Burst++ },
 		func(c *engine.Claim) { c.Reserve = true },
 		func(c *engine.Claim) { c.DryRun = true },
+		func(c *engine.Claim) { c.Tentative = true },
 	} {
 		claim, other := p.Claim("key", 1), p.Claim("second", 1)
 		change(&claim)
@@ -53,5 +54,5 @@ func TestRequestsDifferInEveryTerm(t *testing.T) {
 		seen[OfRequest([]engine.Claim{claim, other})] = true
 		seen[OfRequest([]engine.Claim{other, claim})] = true
 	}
-	testenv.Equal(t, "distinct IDs", len(seen), 9*3)
+	testenv.Equal(t, "distinct IDs", len(seen), 10*3)
 }
