@@ -20,9 +20,10 @@ const (
 // Hold is an admitted claim whose cost is still open: a reservation, or slots,
 // which it keeps alive. Every Hold must be settled.
 type Hold struct {
-	store Store
-	claim Claim
-	holds *Holds
+	store  Store
+	claim  Claim
+	holds  *Holds
+	queues *Queues
 
 	mu                 sync.Mutex
 	stamp              int64
@@ -38,7 +39,7 @@ type Hold struct {
 // Hold takes charge of a claim that [Limiter.Take] admitted.
 // If the store gave no answer for it, the Hold does nothing.
 func (l *Limiter) Hold(claim Claim, decision Decision) *Hold {
-	h := &Hold{store: l.Store, claim: claim, holds: l.Holds, stamp: decision.Stamp}
+	h := &Hold{store: l.Store, claim: claim, holds: l.Holds, queues: l.Queues, stamp: decision.Stamp}
 	if decision.Local {
 		h.store = l.Local
 	}
@@ -152,5 +153,8 @@ func (h *Hold) adjust(ctx context.Context, a Adjustment) (stamp int64, err error
 			err = fmt.Errorf("policy %s: the algorithm or the store failed: %v", a.Claim.Policy.config.Name, cause)
 		}
 	}()
-	return h.store.Adjust(ctx, a)
+	if stamp, err = h.store.Adjust(ctx, a); err == nil && a.Refund > a.Charge {
+		h.queues.freed(&h.claim)
+	}
+	return stamp, err
 }

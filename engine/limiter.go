@@ -67,6 +67,13 @@ type Limiter struct {
 
 	// Holds, if it is set, keeps track of this limiter's holds.
 	Holds *Holds
+
+	// Queues is where requests wait. Only a policy with a Wait needs it.
+	Queues *Queues
+
+	// OnWait, if it is set, is called by a request that begins to wait for the
+	// claim at a position. The request calls the result when that wait ends.
+	OnWait func(position int) (ended func())
 }
 
 // single is the arguments of Take for one claim. They escape through the Store
@@ -95,11 +102,26 @@ func (l *Limiter) Allow(ctx context.Context, p *Policy, key string, cost int64) 
 // Take charges all the claims of one request or none, and sets decisions[i]
 // for claims[i]. The outcome always says what to do with the request. An error
 // beside it tells why the store gave no answer.
+//
+// Under a policy with a Wait, a claim that does not fit waits behind the earlier
+// requests for its key, until it fits, its time is up or ctx ends. It is refused
+// at once if its turn would surely come too late.
 func (l *Limiter) Take(ctx context.Context, claims []Claim, decisions []Decision) (Outcome, error) {
-	if err := checkClaims(claims, decisions); err != nil {
+	waits, err := checkClaims(claims, decisions)
+	if waits && l.Queues == nil {
+		err = errors.New("a policy has a Wait: set Limiter.Queues")
+	}
+	switch {
+	case err != nil:
 		clear(decisions)
 		return Failed, err
+	case waits:
+		return l.takeOrWait(ctx, claims, decisions)
 	}
+	return l.take(ctx, claims, decisions)
+}
+
+func (l *Limiter) take(ctx context.Context, claims []Claim, decisions []Decision) (Outcome, error) {
 	err := l.Store.Take(ctx, claims, decisions)
 	switch {
 	case Refuses(claims, decisions):
@@ -114,28 +136,30 @@ func (l *Limiter) Take(ctx context.Context, claims []Claim, decisions []Decision
 	return outcome, err
 }
 
-func checkClaims(claims []Claim, decisions []Decision) error {
+// checkClaims also reports whether any claim can wait.
+func checkClaims(claims []Claim, decisions []Decision) (waits bool, err error) {
 	if len(claims) > MaxClaims || len(decisions) != len(claims) {
-		return fmt.Errorf("got %d claims and %d decisions: want as many of each, and at most %d",
+		return false, fmt.Errorf("got %d claims and %d decisions: want as many of each, and at most %d",
 			len(claims), len(decisions), MaxClaims)
 	}
 	for i := range claims {
 		c := &claims[i]
 		switch {
 		case c.Policy == nil:
-			return errors.New("a claim has no policy: make it with Policy.Claim")
+			return false, errors.New("a claim has no policy: make it with Policy.Claim")
 		case c.Cost < 0:
-			return fmt.Errorf("policy %s: cost %d is negative", c.Policy.config.Name, c.Cost)
+			return false, fmt.Errorf("policy %s: cost %d is negative", c.Policy.config.Name, c.Cost)
 		case uint64(c.Limit) > MaxUnits || uint64(c.Burst) > MaxUnits || c.Limit == 0 && c.Burst > 0:
-			return fmt.Errorf("policy %s: limit or burst is out of bounds: set them with Claim.SetQuota", c.Policy.config.Name)
+			return false, fmt.Errorf("policy %s: limit or burst is out of bounds: set them with Claim.SetQuota", c.Policy.config.Name)
 		}
+		waits = waits || c.waits()
 		for j := range i {
 			if claims[j].Policy.fingerprint == c.Policy.fingerprint && claims[j].Key == c.Key {
-				return fmt.Errorf("policy %s: one key is claimed twice", c.Policy.config.Name)
+				return false, fmt.Errorf("policy %s: one key is claimed twice", c.Policy.config.Name)
 			}
 		}
 	}
-	return nil
+	return waits, nil
 }
 
 // failOver applies the failure policy to the claims that have no answer.

@@ -13,7 +13,11 @@ const (
 	MaxUnits  = 1_000_000_000_000 // for a limit or a burst
 	MinWindow = time.Millisecond
 	MaxWindow = 366 * 24 * time.Hour // also for a ban
+	MaxWait   = time.Hour
 )
+
+// DefaultQueue is the default of [PolicyConfig.Queue].
+const DefaultQueue = 100
 
 // leaseWindow is the window of an algorithm that leases. Units that nobody
 // renews last between one and two of them.
@@ -49,6 +53,14 @@ type PolicyConfig struct {
 	// figures can be a second old. It is not for an algorithm that logs or
 	// leases, and changes nothing for claims that reserve or in memory.
 	Prefetch bool
+
+	// Wait, if set, lets a claim that does not fit wait up to this long for its
+	// turn, from 1ms to MaxWait. It needs [Limiter.Queues].
+	Wait time.Duration
+
+	// Queue is the most requests that wait for one key in one process, up to
+	// MaxWaiting. It defaults to DefaultQueue.
+	Queue int
 }
 
 // PolicyError reports a field of a [PolicyConfig] that is out of bounds.
@@ -84,6 +96,9 @@ func NewPolicy(config PolicyConfig) (*Policy, error) {
 	if traits.Bursts {
 		config.Burst = cmp.Or(config.Burst, config.Limit)
 	}
+	if config.Wait > 0 {
+		config.Queue = cmp.Or(config.Queue, DefaultQueue)
+	}
 	p := &Policy{config: config, algorithm: config.Algorithm, ban: config.Ban.Microseconds(), capacity: cmp.Or(config.Burst, config.Limit)}
 	p.window = cmp.Or(config.Window, leaseWindow).Microseconds()
 	var window fmt.Stringer = time.Duration(p.window) * time.Microsecond
@@ -109,6 +124,12 @@ func (c PolicyConfig) validate(traits Traits) error {
 		return &PolicyError{"burst", "does not apply to " + traits.Name + ": remove it, or use token_bucket or gcra"}
 	case c.Burst < 0 || c.Burst > MaxUnits:
 		return &PolicyError{"burst", fmt.Sprintf(units, c.Burst)}
+	case c.Wait != 0 && (c.Wait < time.Millisecond || c.Wait > MaxWait):
+		return &PolicyError{"wait", fmt.Sprintf("must be from 1ms to 1h, not %s", c.Wait)}
+	case c.Queue != 0 && c.Wait == 0:
+		return &PolicyError{"queue", "needs wait: add the longest that a request may wait, as in wait 10s"}
+	case c.Queue < 0 || c.Queue > MaxWaiting:
+		return &PolicyError{"queue", fmt.Sprintf("must be from 1 to %d, not %d", MaxWaiting, c.Queue)}
 	case c.Prefetch && (traits.Leases || traits.Logs):
 		return &PolicyError{"prefetch", "does not apply to " + traits.Name + ": remove it, or use fixed_window, sliding_counter, token_bucket or gcra"}
 	case c.Calendar != Calendar{} && traits.Name != FixedWindow{}.Traits().Name:

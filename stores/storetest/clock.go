@@ -51,6 +51,13 @@ func (c *Clock) Advance(d time.Duration) {
 	}
 }
 
+// Timers returns how many timers have yet to be called.
+func (c *Clock) Timers() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return len(c.timers)
+}
+
 // AfterFunc implements [engine.Clock].
 func (c *Clock) AfterFunc(d time.Duration, f func()) engine.Timer {
 	c.mu.Lock()

@@ -27,6 +27,7 @@ func Run(t *testing.T, open Open) {
 		{"Settling", testSettling},
 		{"Bans", testBans},
 		{"Slots", testSlots},
+		{"Waiting", testWaiting},
 		{"Parallel", testParallel},
 	} {
 		t.Run(test.name, func(t *testing.T) { test.run(t, open) })
