@@ -25,7 +25,8 @@ type Claim struct {
 	// its refusal starts no ban.
 	Tentative bool
 
-	calendar *Calendar // nil for the policy's
+	unlimited bool
+	calendar  *Calendar // nil for the policy's
 }
 
 // SetQuota gives the claim its own limit and burst, as a customer's plan does.
@@ -38,6 +39,24 @@ func (c *Claim) SetQuota(limit, burst int64) {
 	if c.Policy.traits.Bursts {
 		c.Burst = min(max(burst, 0), largestBurst(c.Limit, c.Policy.window))
 	}
+}
+
+// SetUnlimited makes a claim that is counted and never refused, not even during
+// a ban. It also sets DryRun, so that the claim cannot make its request fail.
+func (c *Claim) SetUnlimited() {
+	c.SetQuota(MaxUnits, MaxUnits)
+	c.unlimited, c.DryRun = true, true
+}
+
+// Unlimited reports whether [Claim.SetUnlimited] has been called.
+func (c *Claim) Unlimited() bool { return c.unlimited }
+
+// Ban returns the length of the ban that the claim is under in microseconds, or 0.
+func (c *Claim) Ban() int64 {
+	if c.unlimited {
+		return 0
+	}
+	return c.Policy.ban
 }
 
 // SetCalendar gives the claim its own zone and reset day, as a customer's
@@ -153,7 +172,9 @@ func (c *Claim) Interpret(r *Reading, d *Decision) {
 		d.Remaining, d.BannedFor = 0, duration(r.BannedFor)
 		d.ResetAfter, d.RetryAfter = max(d.ResetAfter, d.BannedFor), max(d.RetryAfter, d.BannedFor)
 	}
-	if d.Never {
+	if c.unlimited {
+		d.Allowed, d.Never, d.RetryAfter = true, false, 0
+	} else if d.Never {
 		d.RetryAfter = 0
 	}
 }

@@ -61,17 +61,17 @@ func (cell *Cell) expire(p *Policy, m Moment) int64 {
 	return reset
 }
 
-func (r *Record) bannedFor(p *Policy, now int64) int64 {
-	if p.ban == 0 {
+func (r *Record) bannedFor(c *Claim, now int64) int64 {
+	if c.Ban() == 0 {
 		return 0
 	}
 	return max(0, r.Ban.A-now)
 }
 
 // startBan leaves a running ban as it is.
-func (r *Record) startBan(p *Policy, now int64) {
-	if p.ban > 0 && r.Ban.A <= now {
-		r.Ban = banUntil(now + p.ban)
+func (r *Record) startBan(c *Claim, now int64) {
+	if c.Ban() > 0 && r.Ban.A <= now {
+		r.Ban = banUntil(now + c.Ban())
 	}
 }
 
@@ -85,7 +85,7 @@ func (r *Record) hasRoom(c *Claim) bool {
 }
 
 func (r *Record) fits(c *Claim, now int64) bool {
-	return c.Burst > 0 && r.hasRoom(c) && r.bannedFor(c.Policy, now) == 0
+	return c.Burst > 0 && r.hasRoom(c) && r.bannedFor(c, now) == 0
 }
 
 // conclude charges an advanced record if asked to, and writes the decision.
@@ -102,7 +102,7 @@ func (r *Record) conclude(c *Claim, now int64, charge bool, d *Decision) {
 		reading.Wait = algorithm.Wait(&counter.State, m, c.Burst-c.Need())
 	}
 	reading.Used, reading.Reset = counter.Used, counter.expire(c.Policy, m)
-	reading.BannedFor = r.bannedFor(c.Policy, now)
+	reading.BannedFor = r.bannedFor(c, now)
 	c.Interpret(&reading, d)
 }
 
@@ -119,7 +119,7 @@ func Decide(claims []Claim, records []Record, now int64, decisions []Decision) {
 		if !fits {
 			admit = admit && c.DryRun
 			if c.Burst > 0 && c.StartsBan() {
-				r.startBan(c.Policy, now)
+				r.startBan(c, now)
 			}
 		}
 	}
@@ -151,12 +151,12 @@ func Apply(a *Adjustment, r *Record, now int64) (stamp int64) {
 	stamp = r.Counter.overdraw(algorithm, m, a.Charge)
 	r.Counter.expire(p, m)
 
-	if a.Settled > 0 && p.ban > 0 {
+	if a.Settled > 0 && a.Claim.Ban() > 0 {
 		r.Tally.advance(algorithm, m)
 		r.Tally.overdraw(algorithm, m, a.Settled)
 		r.Tally.expire(p, m)
 		if r.Tally.Used >= a.Claim.Burst {
-			r.startBan(p, now)
+			r.startBan(&a.Claim, now)
 		}
 	}
 	return stamp

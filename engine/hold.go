@@ -115,7 +115,7 @@ func (h *Hold) settle(ctx context.Context, final int64, estimated bool) error {
 
 func (h *Hold) send(ctx context.Context) (err error) {
 	a := Adjustment{Claim: h.claim, Stamp: h.stamp, Refund: max(0, h.claim.Cost-h.final), Charge: max(0, h.final-h.claim.Cost)}
-	if h.claim.Policy.ban > 0 && !h.estimated {
+	if h.claim.Ban() > 0 && !h.estimated {
 		a.Settled = h.final
 	}
 	if a.Refund != 0 || a.Charge != 0 || a.Settled != 0 {

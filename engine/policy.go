@@ -173,6 +173,9 @@ func (p *Policy) Leases() bool { return p.traits.Leases }
 // Bursts is [Traits.Bursts], likewise.
 func (p *Policy) Bursts() bool { return p.traits.Bursts }
 
+// Waits reports whether the policy has a [PolicyConfig.Wait].
+func (p *Policy) Waits() bool { return p.config.Wait > 0 }
+
 // Prefetches is [PolicyConfig.Prefetch], without a copy of the config.
 func (p *Policy) Prefetches() bool { return p.config.Prefetch }
 

@@ -119,7 +119,7 @@ func (m *refusals) remember(c *claim, reading *engine.Reading, now int64) {
 // room again. Replies can overtake each other, so only a later call counts.
 func (m *refusals) relent(c *claim, hasRoom bool, sent instant) {
 	known, found := m.find(c.Policy, c.digest)
-	if found && sent > known.learnt && (hasRoom || c.Policy.Ban() > 0 && known.banEnd > m.now().Microseconds()) {
+	if found && sent > known.learnt && (hasRoom || c.Ban() > 0 && known.banEnd > m.now().Microseconds()) {
 		m.remove(c.Policy, c.digest)
 		known.outdate()
 	}
@@ -217,7 +217,7 @@ func (s *Store) Recall(c engine.Claim) (d engine.Decision, refused bool) {
 	}
 	now := m.now().Microseconds()
 	reading := engine.Reading{Used: known.used, Reset: max(0, known.resetEnd-now)}
-	if c.Policy.Ban() > 0 {
+	if c.Ban() > 0 {
 		reading.BannedFor = max(0, known.banEnd-now)
 	}
 	if need := c.Need(); need > 0 && need > c.Burst-known.used {

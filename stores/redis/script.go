@@ -48,7 +48,7 @@ func (n *needs) add(r *request) {
 		if at, found := n.twinOf(p); !found {
 			n.twins = slices.Insert(n.twins, at, p)
 		}
-		n.bans = n.bans || p.Ban() > 0
+		n.bans = n.bans || r.claims[i].Ban() > 0
 	}
 }
 

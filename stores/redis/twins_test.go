@@ -62,6 +62,9 @@ func (tr *trace) claim(p *engine.Policy) engine.Claim {
 	}
 	claim.Cost = upTo(tr.Rand, claim.Burst+2) - 1
 	claim.Reserve, claim.DryRun = tr.IntN(3) == 0, tr.IntN(8) == 0
+	if tr.IntN(30) == 0 {
+		claim.SetUnlimited()
+	}
 	return claim
 }
 

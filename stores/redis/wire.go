@@ -162,7 +162,7 @@ func (e *encoder) addGroup(requests []*request) []*request {
 		c := &first.claims[i]
 		twin, _ := e.twinOf(c.Policy)
 		e.payload = append(e.payload, byte(twin+1), bit(c.StartsBan()), bit(c.DryRun))
-		e.addNumbers(c.Limit, c.Burst, c.Policy.Window(), c.Cost, c.Policy.Ban(), c.Need())
+		e.addNumbers(c.Limit, c.Burst, c.Policy.Window(), c.Cost, c.Ban(), c.Need())
 		e.payload = binary.LittleEndian.AppendUint32(e.payload, uint32(len(e.calendars)+1))
 		e.addNumbers(c.Policy.Linger())
 		if calendar := c.Calendar(); calendar != nil {
@@ -186,7 +186,7 @@ func (e *encoder) addRun(r *request, count int) {
 	e.payload = append(e.payload, byte(count))
 	for i := range r.claims {
 		c, banKey := &r.claims[i], uint16(0)
-		if c.Policy.Ban() > 0 {
+		if c.Ban() > 0 {
 			banKey = e.key(c, banPart)
 		}
 		e.addIndexes(e.key(c, counterPart), banKey)

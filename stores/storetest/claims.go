@@ -67,6 +67,17 @@ func testSeveralClaims(t *testing.T, open Open) {
 }
 
 func testQuotas(t *testing.T, open Open) {
+	each(t, open, "an unlimited claim counts, and is never refused", windowed, func(b *bench) {
+		limited := b.policy(engine.PolicyConfig{Limit: 2, Window: day, Ban: day}).Claim("key", 1)
+		unlimited := limited
+		unlimited.SetUnlimited()
+		want(b, "admitted under the limit", b.count(limited, 3), 2)
+		want(b, "admitted during the ban", b.count(unlimited, 10), 10)
+		want(b, "used", b.inspect(unlimited).Used, 12)
+		unlimited.Key, unlimited.Cost, limited.Key = "other", 2*engine.MaxUnits, "other"
+		b.admits(unlimited)
+		b.admits(limited)
+	})
 	each(t, open, "spent units stay spent", all, func(b *bench) {
 		claim := b.policy(engine.PolicyConfig{Limit: 5, Window: time.Hour}).Claim("key", 1)
 		want(b, "admitted under 5", b.count(claim, 9), 5)

@@ -28,7 +28,7 @@ func OfCounter(policy *engine.Policy, key string) (id ID) {
 func OfRequest(claims []engine.Claim) (id ID) {
 	for i := range claims {
 		c := &claims[i]
-		counter, flags := OfCounter(c.Policy, c.Key), uint64(c.Policy.Ban())
+		counter, flags := OfCounter(c.Policy, c.Key), uint64(c.Ban())
 		for _, flag := range [...]bool{c.Reserve, c.DryRun, c.Tentative} {
 			if flags <<= 1; flag {
 				flags++
