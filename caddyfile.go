@@ -116,6 +116,7 @@ func (dir *directive) read(d *caddyfile.Dispenser) (err error) {
 		"client_ip":   syntax.String(&h.ClientIP),
 		"reject_body": syntax.String(&h.RejectBody),
 		"log_key":     syntax.Flag(&h.LogKey),
+		"usage":       syntax.String(&h.Usage),
 		"jwt":         dir.readJWT,
 		"rule":        dir.readRule,
 	})
@@ -209,7 +210,7 @@ func (dir *directive) assemble(matcherSet caddy.ModuleMap) error {
 // counters of every unnamed rule. The numbers of equal rules are only a first
 // offer: see rules.Registry.NameSites.
 func deriveName(h httpcaddyfile.Helper, matcherSet caddy.ModuleMap, rule Rule) string {
-	rule.Limit, rule.Burst, rule.Prefetch = nil, nil, false
+	rule.Limit, rule.Burst, rule.Timezone, rule.ResetDay, rule.Wait, rule.Queue, rule.Prefetch = nil, nil, nil, nil, 0, 0, false
 	rule.Algorithm, rule.OnMissingKey = syntax.Fold(rule.Algorithm), syntax.Fold(rule.OnMissingKey)
 	// Named routes are read with a State of their own, and so are counted apart.
 	sum := sha256.Sum256(fmt.Appendf(nil, "%s %s %t", h.JSON(matcherSet), h.JSON(rule), h.IsNamedRoute()))

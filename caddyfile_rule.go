@@ -30,7 +30,11 @@ func (r *writtenRule) options(h httpcaddyfile.Helper) syntax.Options {
 	return syntax.Options{
 		"algorithm":      syntax.String(&r.Algorithm),
 		"limit":          readQuota(&r.Limit),
-		"window":         syntax.Value(&r.Window, syntax.ParseDuration),
+		"window":         syntax.Value(&r.Window, parseWindow),
+		"timezone":       readSetting(&r.Timezone),
+		"reset_day":      readSetting(&r.ResetDay),
+		"wait":           syntax.Value(&r.Wait, syntax.ParseDuration),
+		"queue":          syntax.Int(&r.Queue, 1),
 		"burst":          readQuota(&r.Burst),
 		"cost":           func(option string, d *caddyfile.Dispenser) error { return r.readCost(option, h.WithDispenser(d)) },
 		"key":            r.readKey,
@@ -60,7 +64,7 @@ func (r *writtenRule) readShortForm(d *caddyfile.Dispenser, options syntax.Optio
 		return syntax.Mistakef(option, "is given twice: keep this one or the one after ratelimit_engine")
 	}
 	options["window"] = options["limit"]
-	r.Window, err = syntax.ParseDuration("window", args[1])
+	r.Window, err = parseWindow("window", args[1])
 	return err
 }
 
@@ -75,6 +79,19 @@ func readQuota(target **Quota) syntax.Parser {
 			return syntax.Mistakef(option, "takes one number: write the window on its own line, as in window 1m")
 		}
 		*target, err = parseQuota(option, first, fallback)
+		return err
+	}
+}
+
+func readSetting(target **Setting) syntax.Parser {
+	return func(option string, d *caddyfile.Dispenser) error {
+		first, err := syntax.Argument(option, d)
+		if err != nil {
+			return err
+		}
+		var fallback string
+		d.Args(&fallback)
+		*target, err = parseSetting(option, first, fallback)
 		return err
 	}
 }
@@ -186,6 +203,10 @@ func (r *writtenRule) inherit(from *writtenRule) {
 		traits = guest.New().(engine.Algorithm).Traits()
 	}
 	inheritIf(take("window", !traits.Leases), &r.Window, from.Window)
+	inheritIf(take("timezone", r.Window.Period != 0), &r.Timezone, from.Timezone)
+	inheritIf(take("reset_day", r.Window.Period > engine.Day), &r.ResetDay, from.ResetDay)
+	inheritIf(take("wait", true), &r.Wait, from.Wait)
+	inheritIf(take("queue", r.Wait != 0), &r.Queue, from.Queue)
 	inheritIf(take("burst", traits.Bursts), &r.Burst, from.Burst)
 	inheritIf(take("cost", true), &r.Cost, from.Cost)
 	inheritIf(take("key", true), &r.KeysRaw, from.KeysRaw)
@@ -205,7 +226,7 @@ func inheritIf[T any](condition bool, option *T, value T) {
 
 // checkInherited fails on a default that no rule block's algorithm takes.
 func (r *writtenRule) checkInherited(blocks []*writtenRule) error {
-	for _, option := range []string{"window", "burst", "response_cost", "ban", "prefetch"} {
+	for _, option := range []string{"window", "timezone", "reset_day", "queue", "burst", "response_cost", "ban", "prefetch"} {
 		has := func(block *writtenRule) bool { _, has := block.lines[option]; return has }
 		if len(blocks) > 0 && has(r) && !slices.ContainsFunc(blocks, has) {
 			return syntax.Mistakef(option, "applies to no rule here: remove it")

@@ -69,11 +69,17 @@ func (c *ruleCompiler) policy() error {
 	if err != nil {
 		return err
 	}
-	config := engine.PolicyConfig{Name: c.config.Name, Window: time.Duration(c.config.Window), Ban: time.Duration(c.config.Ban), Prefetch: c.config.Prefetch}
+	config := engine.PolicyConfig{
+		Name: c.config.Name, Window: time.Duration(c.config.Window.Duration), Ban: time.Duration(c.config.Ban),
+		Wait: time.Duration(c.config.Wait), Queue: c.config.Queue, Prefetch: c.config.Prefetch,
+	}
+	if config.Calendar, err = c.calendar(); err != nil {
+		return err
+	}
 	if config.Algorithm, err = guest.load(c.ctx); err != nil {
 		return err
 	}
-	if !config.Algorithm.Traits().Leases {
+	if !config.Algorithm.Traits().Leases && config.Calendar.Period == 0 {
 		config.Window = cmp.Or(config.Window, defaultWindow)
 	}
 	// A fallback can be 0, which a policy cannot hold. Each claim gets the real figures.

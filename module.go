@@ -40,8 +40,8 @@ func init() {
 	caddy.RegisterModule(Handler{})
 }
 
-// Handler limits requests. A refusal is a 429 with Retry-After, returned as a
-// handler error so that error routes can style it.
+// Handler limits requests. A refusal is a 429 with Retry-After, which error
+// routes can style.
 //
 // It sets these placeholders for later handlers, error pages and access logs:
 //
@@ -49,10 +49,13 @@ func init() {
 // ------------|-------------
 // `{http.ratelimit.rule}` | The rule that refused, or has the fewest units left
 // `{http.ratelimit.limit}` | Its capacity
+// `{http.ratelimit.used}` | The units in use
 // `{http.ratelimit.remaining}` | The units left
 // `{http.ratelimit.reset_after}` | Seconds until the client has its whole limit again
 // `{http.ratelimit.retry_after}` | Seconds until a refused request would pass
 // `{http.ratelimit.outcome}` | `allowed`, `rejected`, `dry_run` or `failed`
+// `{http.ratelimit.rules.<name>.*}` | Each of those for one rule
+// `{http.ratelimit.waited}` | Seconds that the request has waited for its turn
 type Handler struct {
 	// The limits, from 1 to 64. A request is charged to all that apply to it,
 	// or to none.
@@ -87,6 +90,10 @@ type Handler struct {
 
 	// Put the key itself in refusal logs and events. It may be a secret.
 	LogKey bool `json:"log_key,omitempty"`
+
+	// A path, such as `/v1/usage`, at which a GET gets the caller's own state
+	// under each rule as JSON. It costs nothing.
+	Usage string `json:"usage,omitempty"`
 
 	// How to find and verify the token that provides `{jwt.*}`.
 	JWT *JWT `json:"jwt,omitempty"`
@@ -134,6 +141,10 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 		if err := h.JWT.provision(ctx, app, compiled.Token); err != nil {
 			return h.Rules[0].wrapHandler(fmt.Errorf("jwt: %w", err))
 		}
+	}
+	if at != nil && h.Usage != "" && at.ExcludesGET(h.Usage) {
+		return h.Rules[0].wrapHandler(syntax.Mistakef("usage", "%s is never reached, since the directive's matcher leaves a GET of it out: "+
+			"choose a path within the matcher, or move the matcher into a match block", h.Usage))
 	}
 	if at != nil { // what holds for all rules is checked once, with the first
 		compiled.Rules[0].Inputs = append(compiled.Rules[0].Inputs, h.inputs(compiled, at)...)
@@ -217,6 +228,9 @@ func (h *Handler) compileOptions(compiled *request.Handler) error {
 	address, err := syntax.Choose("client_ip", cmp.Or(h.ClientIP, "untrusted"), "untrusted", "caddy")
 	if compiled.Clients.UseCaddys = address == "caddy"; err != nil {
 		return err
+	}
+	if compiled.UsagePath = h.Usage; h.Usage != "" && (h.Usage[0] != '/' || strings.ContainsAny(h.Usage, "*?{#")) {
+		return syntax.Mistakef("usage", "takes one exact path: write one such as /v1/usage")
 	}
 	if compiled.Headers, err = headers.Parse(h.Headers); err != nil {
 		return err

@@ -31,8 +31,16 @@ type Rule struct {
 	// Units in each window, from 1 to 10^12. Default: 100.
 	Limit *Quota `json:"limit,omitempty"`
 
-	// From 1ms to 366d. Default: 1m.
-	Window Duration `json:"window,omitempty"`
+	// From 1ms to 366d or, for `fixed_window`, a calendar `day`, `week`, `month`
+	// or `year`. Default: 1m.
+	Window Window `json:"window,omitzero"`
+
+	// The IANA zone at whose midnight a calendar window starts. Default: UTC.
+	Timezone *Setting `json:"timezone,omitempty"`
+
+	// The weekday that starts a `week`, or the day from 1 to 31 that starts a
+	// `month` or, in January, a `year`. Default: Monday, or the 1st.
+	ResetDay *Setting `json:"reset_day,omitempty"`
 
 	// The capacity of `token_bucket` and `gcra`. Default: the limit.
 	Burst *Quota `json:"burst,omitempty"`
@@ -57,6 +65,13 @@ type Rule struct {
 	// How long a key is shut out once this rule refuses it or, with
 	// `response_cost`, once settled units alone have used the limit up.
 	Ban Duration `json:"ban,omitempty"`
+
+	// How long a request that does not fit may wait for its turn, up to 1h.
+	// Default: it is refused at once.
+	Wait Duration `json:"wait,omitempty"`
+
+	// The most requests that wait for one key on one node, up to 20,000. Default: 100.
+	Queue int `json:"queue,omitempty"`
 
 	// Count, log and measure as if enforcing, but never refuse.
 	DryRun bool `json:"dry_run,omitempty"`

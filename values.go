@@ -38,7 +38,8 @@ func (k *Keys) UnmarshalJSON(data []byte) (err error) {
 // Quota is a limit or a burst. In JSON it is a number, or an object with a
 // placeholder that gives the figure for each request.
 type Quota struct {
-	// One placeholder, such as `{quota}`. A value of 0 refuses the request.
+	// One placeholder, such as `{quota}`. A value of 0 refuses the request, and
+	// under a limit of `unlimited` it is counted and never refused.
 	Placeholder string `json:"placeholder"`
 
 	// The fixed figure or, with a placeholder, the figure to use when its value

@@ -80,7 +80,7 @@ func describeGroup(g *rules.Group) Rule {
 	r := g.Rules[0]
 	config := r.Policy.Config()
 	described := Rule{
-		Name: r.Name, Algorithm: r.Policy.Traits().Name, Backend: g.Backend.Name, DryRun: !g.Enforced,
+		Name: r.Name, Algorithm: config.Algorithm.Traits().Name, Window: r.WindowText(), Backend: g.Backend.Name, DryRun: !g.Enforced,
 		Limit: r.Limit.Units, LimitPlaceholder: r.Limit.Written,
 		Totals: Totals{
 			Allowed: g.Counts.Allowed.Load(), Rejected: g.Counts.Rejected.Load(),
@@ -93,9 +93,6 @@ func describeGroup(g *rules.Group) Rule {
 	}
 	described.Site = strings.Join(slices.Compact(slices.Sorted(slices.Values(sites))), ", ")
 	described.Matcher = strings.Join(slices.Compact(slices.Sorted(slices.Values(matchers))), "; ")
-	if config.Window > 0 {
-		described.Window = syntax.FormatDuration(config.Window)
-	}
 	if r.Burst != nil {
 		described.Burst = r.Burst.Units
 	}

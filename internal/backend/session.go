@@ -35,24 +35,72 @@ func (a *Access) Begin() Session {
 }
 
 func (s *Session) limiter() engine.Limiter {
-	return engine.Limiter{Store: s.open.store, OnFailure: s.access.OnFailure, Local: s.access.Local, Holds: &s.open.holds}
+	return engine.Limiter{Store: s.open.store, OnFailure: s.access.OnFailure, Local: s.access.Local, Holds: &s.open.holds, Queues: &s.open.queues}
 }
 
 // processStart lets Take read the monotonic clock alone, at half the cost of time.Now.
 var processStart = time.Now()
 
-// Take is [engine.Limiter.Take], measured and traced.
-func (s *Session) Take(ctx context.Context, claims []engine.Claim, decisions []engine.Decision) engine.Outcome {
+// Take is [engine.Limiter.Take], measured and traced. onWait may be nil.
+func (s *Session) Take(ctx context.Context, claims []engine.Claim, decisions []engine.Decision, onWait func(position int) (ended func())) engine.Outcome {
 	limiter, counts, span, start := s.limiter(), s.access.Counts, observe.StartSpan(ctx), time.Since(processStart)
+	var waited *time.Duration
+	if onWait != nil {
+		waited = new(time.Duration)
+		limiter.OnWait = timed(onWait, waited)
+	}
 	outcome, err := limiter.Take(ctx, claims, decisions)
-	counts.Duration.Observe((time.Since(processStart) - start).Seconds())
+	inQueue := time.Duration(0)
+	if waited != nil {
+		inQueue = *waited
+	}
+	counts.Duration.Observe((time.Since(processStart) - start - inQueue).Seconds())
 	if err != nil && !errors.Is(err, context.Canceled) {
 		counts.Failures.Add(1)
 	}
 	if span != nil {
-		observe.EndSpan(span, s.access.Name, claims, decisions, err)
+		observe.EndSpan(span, s.access.Name, claims, decisions, inQueue, err)
 	}
 	return outcome
+}
+
+// timed adds the length of each wait to a total.
+func timed(onWait func(int) func(), total *time.Duration) func(int) func() {
+	return func(position int) func() {
+		ended, start := onWait(position), time.Now()
+		return func() {
+			*total += time.Since(start)
+			ended()
+		}
+	}
+}
+
+// Inspect sets the decisions for some claims, and charges nothing. Under
+// on_failure local, the local store answers once the backend has not.
+func (a *Access) Inspect(ctx context.Context, claims []engine.Claim, decisions []engine.Decision) (failure error) {
+	store := a.shared.acquire().store
+	defer a.shared.release()
+	recaller, _ := store.(engine.Recaller)
+	for i, claim := range claims {
+		if failure == nil {
+			if decisions[i], failure = store.Inspect(ctx, claim); failure == nil {
+				continue
+			}
+			if ctx.Err() == nil {
+				a.Counts.Failures.Add(1)
+			}
+		}
+		if a.OnFailure != engine.FailLocal {
+			return failure
+		}
+		decisions[i], _ = a.Local.Inspect(ctx, claim) // it never fails
+		if claim.Cost = 1; recaller != nil {
+			if refusal, known := recaller.Recall(claim); known {
+				decisions[i] = refusal
+			}
+		}
+	}
+	return nil
 }
 
 // Store returns the store that has made a decision: the local one, or the backend's.

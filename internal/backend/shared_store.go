@@ -20,13 +20,21 @@ func init() {
 
 // openStore is a store from its opening to its closing.
 type openStore struct {
-	store engine.Store
-	holds engine.Holds
-	close func() // only the first call counts, and the others wait for it
+	store  engine.Store
+	holds  engine.Holds
+	queues engine.Queues
+	close  func() // only the first call counts, and the others wait for it
 }
 
 // openStores has every *openStore of the process.
 var openStores sync.Map
+
+// CloseQueues refuses all requests that wait, under any config.
+func CloseQueues() {
+	for open := range openStores.Range {
+		open.(*openStore).queues.Close()
+	}
+}
 
 // exitPatience is how long a backend that does not answer can hold up Caddy's exit.
 const exitPatience = 2 * time.Second
@@ -77,7 +85,7 @@ func (s *sharedStore) acquire() *openStore {
 		if err != nil {
 			store = unopened{err}
 		}
-		open := &openStore{store: store, holds: engine.Holds{Clock: s.clock}}
+		open := &openStore{store: store, holds: engine.Holds{Clock: s.clock}, queues: engine.Queues{Clock: s.clock}}
 		open.close = sync.OnceFunc(func() {
 			defer openStores.Delete(open)
 			if store, ok := store.(io.Closer); ok {

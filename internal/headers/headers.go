@@ -200,7 +200,7 @@ func (s Sets) writeDraft(h http.Header, quotas []Quota) {
 			policies = append(policies, `;qu="concurrent-requests"`...)
 			continue
 		}
-		policies = appendParameter(policies, ";w=", Seconds(q.Policy.Config().Window))
+		policies = appendParameter(policies, ";w=", Seconds(time.Duration(q.Policy.Window())*time.Microsecond))
 		if seconds := Seconds(q.window()); seconds <= longest || q.Remaining == 0 {
 			states = appendParameter(states, window, seconds)
 		}

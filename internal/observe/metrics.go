@@ -21,6 +21,7 @@ var (
 	rejected   = describe("requests_rejected_total", "rule", "Requests that the rule refused.")
 	dryRun     = describe("requests_dry_run_total", "rule", "Requests that the rule would have refused but for dry_run.")
 	missingKey = describe("missing_key_total", "rule", "Requests for which none of the rule's keys resolved.")
+	waiting    = describe("requests_waiting", "rule", "Requests that wait for their turn under the rule.")
 	failures   = describe("evaluation_failures_total", "backend", "Evaluations and settlements that the backend did not answer.")
 	retries    = describe("redis_retry_attempts_total", "backend", "Calls that were sent again because they surely had not run.")
 	up         = describe("backend_up", "backend", "1 if every server of the backend takes writes and its decisions succeed.")
@@ -31,6 +32,19 @@ var (
 // RuleCounts counts for all rules of one name.
 type RuleCounts struct {
 	Allowed, Rejected, DryRun, MissingKey atomic.Uint64
+
+	Waiting atomic.Int64
+	Waits   prometheus.Histogram
+}
+
+// NewRuleCounts returns counts at zero.
+func NewRuleCounts(name string) *RuleCounts {
+	return &RuleCounts{Waits: prometheus.NewHistogram(prometheus.HistogramOpts{
+		Name:        prefix + "wait_duration_seconds",
+		Help:        "Time that requests waited for their turn under the rule, however that ended.",
+		ConstLabels: prometheus.Labels{"rule": name},
+		Buckets:     []float64{.01, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 300},
+	})}
 }
 
 // BackendCounts counts for one backend name.
@@ -61,11 +75,15 @@ func (s Scrape) gauge(desc *prometheus.Desc, value int64, label string) {
 }
 
 // Rule sends a rule's metrics.
-func (s Scrape) Rule(name string, r *RuleCounts) {
+func (s Scrape) Rule(name string, r *RuleCounts, waits bool) {
 	s.counter(allowed, r.Allowed.Load(), name)
 	s.counter(rejected, r.Rejected.Load(), name)
 	s.counter(dryRun, r.DryRun.Load(), name)
 	s.counter(missingKey, r.MissingKey.Load(), name)
+	if waits {
+		s.gauge(waiting, r.Waiting.Load(), name)
+		s <- r.Waits
+	}
 }
 
 // Backend sends a backend's metrics, with those that its store keeps itself.

@@ -2,6 +2,7 @@ package observe
 
 import (
 	"context"
+	"time"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/codes"
@@ -21,7 +22,7 @@ func StartSpan(ctx context.Context) trace.Span {
 }
 
 // EndSpan ends a span with a backend's decisions.
-func EndSpan(span trace.Span, backend string, claims []engine.Claim, decisions []engine.Decision, err error) {
+func EndSpan(span trace.Span, backend string, claims []engine.Claim, decisions []engine.Decision, waited time.Duration, err error) {
 	worst := engine.Admitted
 	var rules, refusing []string
 	for i := range claims {
@@ -39,6 +40,9 @@ func EndSpan(span trace.Span, backend string, claims []engine.Claim, decisions [
 		attribute.StringSlice("ratelimit.rules", rules),
 		attribute.StringSlice("ratelimit.refused_by", refusing),
 	)
+	if waited > 0 {
+		span.SetAttributes(attribute.Float64("ratelimit.waited", waited.Seconds()))
+	}
 	if err != nil {
 		span.SetStatus(codes.Error, err.Error())
 	}

@@ -21,6 +21,8 @@ type evaluation struct {
 	charges []charge
 	session backend.Session
 	writer  headers.Writer
+	body    *earlyBody  // nil unless the request has waited
+	earlier *evaluation // of the same request
 
 	outcome     engine.Outcome
 	preflight   bool
@@ -51,6 +53,9 @@ func (e *evaluation) match(r *http.Request, address string, notCaddys bool) erro
 	if notCaddys {
 		defer client.SetAddress(r, client.Address(r))
 		client.SetAddress(r, address)
+	}
+	if e.handler.isUsage(r) {
+		return e.matchAll(r)
 	}
 	e.charges = e.oneCharge[:0]
 	if n := len(e.handler.Rules); n > 1 {
@@ -92,8 +97,9 @@ func (e *evaluation) addCharge(rule *rules.Rule, claim *engine.Claim) {
 }
 
 // decide charges all the rules or none, and holds the costs that stay open.
-func (e *evaluation) decide(ctx context.Context) {
-	e.outcome = e.take(ctx)
+func (e *evaluation) decide(r *http.Request) {
+	ctx := r.Context()
+	e.outcome = e.take(r)
 	for i := range e.charges {
 		c := &e.charges[i]
 		switch {
@@ -131,10 +137,17 @@ type batch struct {
 var batches = sync.Pool{New: func() any { return new(batch) }}
 
 // take gets a decision for each charge that asks for one.
-func (e *evaluation) take(ctx context.Context) engine.Outcome {
-	b := batches.Get().(*batch)
-	defer batches.Put(b)
-	claims := b.claims[:0]
+func (e *evaluation) take(r *http.Request) engine.Outcome {
+	var claims []engine.Claim
+	var decisions []engine.Decision
+	var onWait func(int) func()
+	if e.mayWait() { // a pooled batch is too large for thousands of requests to hold
+		decisions, onWait = make([]engine.Decision, len(e.charges)), e.watchWaits(r)
+	} else {
+		b := batches.Get().(*batch)
+		defer batches.Put(b)
+		claims, decisions = b.claims[:0], b.decisions[:]
+	}
 	for i := range e.charges {
 		if e.charges[i].asks {
 			claims = append(claims, e.charges[i].claim)
@@ -143,8 +156,7 @@ func (e *evaluation) take(ctx context.Context) engine.Outcome {
 	if len(claims) == 0 {
 		return engine.Admitted
 	}
-	decisions := b.decisions[:len(claims)]
-	outcome := e.session.Take(ctx, claims, decisions)
+	outcome := e.session.Take(r.Context(), claims, decisions[:len(claims)], onWait)
 	for i := range e.charges {
 		if e.charges[i].asks {
 			e.charges[i].decision, decisions = decisions[0], decisions[1:]
@@ -192,7 +204,7 @@ func (e *evaluation) report(address string) {
 			counts.Rejected.Add(1)
 			e.handler.Log.Refused(address, c.rule.Name, &c.claim, &c.decision)
 		}
-		if outcome != engine.Failed || !c.rule.DryRun {
+		if outcome != engine.Failed || !c.claim.DryRun {
 			e.state.offer(c)
 		}
 	}

@@ -24,6 +24,8 @@ type Handler struct {
 	Exempt  *client.Networks
 	Token   *token.Source // nil without a jwt block
 
+	UsagePath string // "" for none
+
 	Headers      headers.Sets
 	WriteProblem bool
 	Surroundings Surroundings
@@ -43,11 +45,13 @@ type Surroundings struct {
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	e := stateOf(r).newEvaluation(h, r)
 	address, notCaddys := h.Clients.Find(r)
-	if h.Exempt.Contains(address) || client.IsInclude(r) {
-		return next.ServeHTTP(w, r)
+	if !h.Exempt.Contains(address) && !client.IsInclude(r) {
+		if err := e.match(r, address, notCaddys); err != nil {
+			return e.stop(w, r, err)
+		}
 	}
-	if err := e.match(r, address, notCaddys); err != nil {
-		return e.stop(w, r, err)
+	if h.isUsage(r) {
+		return e.serveUsage(w, r)
 	}
 	if len(e.charges) == 0 {
 		return next.ServeHTTP(w, r)
@@ -55,7 +59,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 
 	e.session = h.Backend.Begin()
 	defer e.settle(r) // deferred, because an aborted stream panics
-	e.decide(r.Context())
+	e.decide(r)
 	e.report(address)
 	if !e.proceeds() {
 		return e.refuse(w, r)

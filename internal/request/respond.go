@@ -101,7 +101,7 @@ func (e *evaluation) quotas(quotas []headers.Quota) []headers.Quota {
 		return quotas
 	}
 	for c := range e.eachRule {
-		if !c.rule.DryRun && c.decision.Answered {
+		if !c.claim.DryRun && c.decision.Answered {
 			quotas = append(quotas, headers.Quota{
 				Name: c.rule.Name, Rate: c.claim.Limit, Policy: c.rule.Policy, Decision: &c.decision, NextUnit: time.Duration(c.nextUnit) * time.Second,
 			})

@@ -23,6 +23,9 @@ func (e *evaluation) settle(r *http.Request) {
 		}
 	}
 	e.session.End(r.Context(), settlements)
+	if e.body != nil {
+		e.body.release()
+	}
 }
 
 func (e *evaluation) response(r *http.Request) rules.Response {

@@ -3,6 +3,7 @@ package request
 import (
 	"net/http"
 	"strings"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -22,6 +23,8 @@ type state struct {
 	token    *token.Bearer // of the latest handler with a jwt block
 	ledger   ledger
 	shown    *charge // the one that {http.ratelimit.*} tells of
+	latest   *evaluation
+	waited   time.Duration
 
 	// gotBadRequest is set by a 400, so that a limiter in the error route does not repeat it.
 	gotBadRequest bool
@@ -46,7 +49,7 @@ func (s *state) newEvaluation(h *Handler, r *http.Request) *evaluation {
 	if e.handler != nil {
 		e = new(evaluation)
 	}
-	e.handler, e.state = h, s
+	e.handler, e.state, e.earlier, s.latest = h, s, s.latest, e
 	if h.Token != nil {
 		s.token = h.Token.BearerOf(r)
 	}
@@ -55,10 +58,7 @@ func (s *state) newEvaluation(h *Handler, r *http.Request) *evaluation {
 
 // String is the outcome. It keeps keys out of anything that prints the request's variables.
 func (s *state) String() string {
-	if s.shown == nil {
-		return ""
-	}
-	return s.shown.claim.Outcome(&s.shown.decision).String()
+	return s.shown.outcome()
 }
 
 // offer shows a charge in the placeholders, if it says more than the one that they show.
@@ -72,8 +72,8 @@ func saysMore(a, b *charge) bool {
 	switch first, second := a.claim.Outcome(&a.decision), b.claim.Outcome(&b.decision); {
 	case first != second:
 		return first.WorseThan(second)
-	case a.rule.DryRun != b.rule.DryRun:
-		return b.rule.DryRun
+	case a.claim.DryRun != b.claim.DryRun:
+		return b.claim.DryRun
 	}
 	return headers.Tighter(&a.decision, &b.decision)
 }
@@ -90,10 +90,42 @@ func (s *state) placeholder(name string) (any, bool) {
 	if !ok {
 		return nil, false
 	}
+	if name == "waited" {
+		return float64(s.waited.Milliseconds()) / 1000, true
+	}
+	if rule, ok := strings.CutPrefix(name, "rules."); ok {
+		dot := strings.LastIndexByte(rule, '.') // a rule's name can have dots too
+		return s.chargeOf(rule[:max(dot, 0)]).placeholder(rule[dot+1:])
+	}
+	return s.shown.placeholder(name)
+}
+
+// chargeOf returns the latest charge under a rule's name, or nil.
+func (s *state) chargeOf(rule string) *charge {
+	for e := s.latest; e != nil; e = e.earlier {
+		for c := range e.eachRule {
+			if c.rule.Name == rule && c.account != nil {
+				return c
+			}
+		}
+	}
+	return nil
+}
+
+func (c *charge) outcome() string {
+	if c == nil {
+		return ""
+	}
+	return c.claim.Outcome(&c.decision).String()
+}
+
+// placeholder returns one of a charge's figures. Those of a nil charge are known, and empty.
+func (c *charge) placeholder(name string) (any, bool) {
 	var rule string
 	var d engine.Decision
-	if s.shown != nil {
-		rule, d = s.shown.rule.Name, s.shown.decision
+	var limited bool
+	if c != nil {
+		rule, d, limited = c.rule.Name, c.decision, c.decision.Answered && !c.claim.Unlimited()
 	}
 	number := func(value int64, known bool) (any, bool) {
 		if !known {
@@ -103,13 +135,15 @@ func (s *state) placeholder(name string) (any, bool) {
 	}
 	switch name {
 	case "outcome":
-		return s.String(), true
+		return c.outcome(), true
 	case "rule":
 		return rule, true
 	case "limit":
-		return number(d.Limit, d.Answered)
+		return number(d.Limit, limited)
+	case "used":
+		return number(d.Used, d.Answered)
 	case "remaining":
-		return number(d.Remaining, d.Answered)
+		return number(d.Remaining, limited)
 	case "reset_after":
 		return number(headers.Seconds(d.ResetAfter), d.Answered)
 	case "retry_after":

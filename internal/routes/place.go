@@ -47,6 +47,11 @@ func (h *Handler) MatcherInputs() (names []string) {
 	return names
 }
 
+// ExcludesGET reports whether the handler's own matcher surely keeps a GET of a path from it.
+func (h *Handler) ExcludesGET(path string) bool {
+	return h.route.scope().excludes(&scope{paths: []string{strings.ToLower(path)}, methods: []string{"get"}})
+}
+
 // Describe returns the conditions under which a request reaches the handler, but for its host.
 func (h *Handler) Describe() (conditions []string) {
 	for _, r := range slices.Backward(h.enclosing()) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
@@ -82,7 +83,7 @@ func Running() *Registry {
 func (r *Registry) Add(rule *Rule, b *backend.Backend) (err error) {
 	group := r.Groups[rule.Name]
 	if group == nil {
-		group = &Group{Backend: b, Counts: reload.Keep(r.scope, rule.Name, func() *observe.RuleCounts { return new(observe.RuleCounts) }, nil)}
+		group = &Group{Backend: b, Counts: reload.Keep(r.scope, rule.Name, func() *observe.RuleCounts { return observe.NewRuleCounts(rule.Name) }, nil)}
 		r.Groups[rule.Name], group.member = group, r.join(rule, group)
 	} else {
 		theirs := append(group.Rules[0].Terms(), "backend "+group.Backend.Name)
@@ -105,9 +106,11 @@ func (r *Registry) Add(rule *Rule, b *backend.Backend) (err error) {
 func (r *Rule) Terms() []string {
 	config := r.Policy.Config()
 	return []string{
-		"algorithm " + r.Policy.Traits().Name,
+		"algorithm " + config.Algorithm.Traits().Name,
 		"limit " + r.Limit.String(),
-		"window " + syntax.FormatDuration(config.Window),
+		"window " + r.WindowText(),
+		strings.Join(strings.Fields(fmt.Sprint("timezone ", r.Zone.Written, " ", config.Calendar.Zone)), " "),
+		strings.Join(strings.Fields(fmt.Sprint("reset_day ", r.ResetDay.Written, " ", max(config.Calendar.ResetDay, 1))), " "),
 		"burst " + cmp.Or(r.Burst, &r.Limit).String(),
 		"ban " + syntax.FormatDuration(config.Ban),
 	}
@@ -118,7 +121,7 @@ func Collect(scrape observe.Scrape) {
 	r := Running()
 	scrape.Tokens(r.Tokens)
 	for name, group := range r.Groups {
-		scrape.Rule(name, group.Counts)
+		scrape.Rule(name, group.Counts, slices.ContainsFunc(group.Rules, (*Rule).Waits))
 	}
 	for name, b := range r.Backends {
 		scrape.Backend(name, b.Counts, b.Store(), b.Health())

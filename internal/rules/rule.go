@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"strings"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -40,10 +41,11 @@ type Rule struct {
 	MayLackKey   bool
 	OnMissingKey MissingKey
 
-	Limit        Value
-	Burst        *Value // nil if it follows the limit
-	Costs        []Cost
-	ResponseCost *ResponseCost // nil if the cost is final at once
+	Limit          Value
+	Burst          *Value // nil if it follows the limit
+	Zone, ResetDay Value  // only their placeholders; the policy has the fallbacks
+	Costs          []Cost
+	ResponseCost   *ResponseCost // nil if the cost is final at once
 
 	Inputs     []Input
 	Site       []string // its hosts, or else its server's addresses
@@ -73,6 +75,9 @@ func (r *Rule) AppendClaims(claims []engine.Claim, req *http.Request, replacer *
 	}
 	preflight := IsPreflight(req)
 	keys, missing, err := r.appendKeys(make([]keyresolvers.Key, 0, 1), req, preflight)
+	if missing && !preflight {
+		r.Group.Counts.MissingKey.Add(1)
+	}
 	if len(keys) == 0 {
 		return claims, r.BadRequest(err)
 	}
@@ -80,19 +85,30 @@ func (r *Rule) AppendClaims(claims []engine.Claim, req *http.Request, replacer *
 	if err != nil {
 		return claims, err
 	}
-	limit := r.quota(&r.Limit, replacer)
-	burst := limit
-	if r.Burst != nil {
-		burst = r.quota(r.Burst, replacer)
+	limit, burst := r.quotas(replacer)
+	if preflight && limit != unlimited {
+		limit, burst = preflightQuota(limit, missing), preflightQuota(burst, missing)
 	}
 	for _, key := range keys {
 		if preflight {
-			claims = append(claims, r.claim(PreflightKey(key), cost, preflightQuota(limit, missing), preflightQuota(burst, missing)))
-		} else {
-			claims = append(claims, r.claim(key, cost, limit, burst))
+			key = PreflightKey(key)
 		}
+		claims = append(claims, r.claim(key, cost, limit, burst))
+	}
+	if r.Zone.Varies() || r.ResetDay.Varies() {
+		r.setCalendar(claims[len(claims)-len(keys):], replacer)
 	}
 	return claims, nil
+}
+
+// UsageClaims returns a free claim for each of a request's keys, whether or not the rule is for that request.
+func (r *Rule) UsageClaims(req *http.Request, replacer *caddy.Replacer) (claims []engine.Claim, _ error) {
+	keys, _, err := r.appendKeys(nil, req, false)
+	limit, burst := r.quotas(replacer)
+	for _, key := range keys {
+		claims = append(claims, r.claim(key, 0, limit, burst))
+	}
+	return claims, r.BadRequest(err)
 }
 
 // ClaimOf returns the claim of a key that an operator names, at a cost of 1.
@@ -113,11 +129,16 @@ func (r *Rule) claim(key keyresolvers.Key, cost, limit, burst int64) engine.Clai
 	}
 	claim := policy.Claim(key.String(), cost)
 	claim.Reserve, claim.DryRun = r.ResponseCost != nil, r.DryRun
-	if limit != claim.Limit || burst != claim.Burst {
+	if limit == unlimited {
+		claim.SetUnlimited()
+	} else if limit != claim.Limit || burst != claim.Burst {
 		claim.SetQuota(limit, burst)
 	}
 	return claim
 }
+
+// Waits reports whether a request can wait under the rule.
+func (r *Rule) Waits() bool { return r.Policy.Waits() && !r.DryRun }
 
 // BadRequest turns an error that is not nil into a 400.
 func (r *Rule) BadRequest(err error) error {
@@ -140,9 +161,6 @@ func (r *Rule) appendKeys(keys []keyresolvers.Key, req *http.Request, preflight 
 		if key.Value != "" {
 			return append(keys, key), false, nil
 		}
-	}
-	if !preflight {
-		r.Group.Counts.MissingKey.Add(1)
 	}
 	switch {
 	case r.OnMissingKey == Skip:
@@ -177,11 +195,27 @@ func (r *Rule) cost(req *http.Request, replacer *caddy.Replacer) (int64, error) 
 	return 0, r.BadRequest(errors.New("the request's cost is not a whole number"))
 }
 
+// unlimited is the limit of a request whose placeholder gives that word.
+const unlimited = -1
+
+// quotas returns a request's limit and burst.
+func (r *Rule) quotas(replacer *caddy.Replacer) (limit, burst int64) {
+	if limit = r.quota(&r.Limit, replacer); r.Burst == nil || limit == unlimited {
+		return limit, limit
+	}
+	return limit, r.quota(r.Burst, replacer)
+}
+
 func (r *Rule) quota(value *Value, replacer *caddy.Replacer) int64 {
-	if value.Varies() {
-		if units, ok := r.parse(value, r.lookUp(value, replacer)); ok {
-			return units
-		}
+	if !value.Varies() {
+		return value.Units
+	}
+	text := r.lookUp(value, replacer)
+	if value == &r.Limit && strings.EqualFold(strings.TrimSpace(text), "unlimited") {
+		return unlimited
+	}
+	if units, ok := r.parse(value, text); ok {
+		return units
 	}
 	return value.Units
 }

@@ -33,7 +33,7 @@ func (r *Rule) lookUp(v *Value, replacer *caddy.Replacer) string {
 	text, known := replacer.GetString(v.Placeholder)
 	// reverse_proxy sets its placeholders only once it has a response.
 	if !known && !strings.HasPrefix(v.Placeholder, "http.reverse_proxy.") {
-		hint.Once(r.Logger, "nothing had set this placeholder of a cost or a limit, so its default applies", v.Placeholder,
+		hint.Once(r.Logger, "nothing had set this placeholder of a cost, a limit or a calendar, so its default applies", v.Placeholder,
 			"check its spelling; a response header is {http.response.header.Name}")
 	}
 	return text

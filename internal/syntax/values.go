@@ -31,7 +31,7 @@ func ParseDuration(option, text string) (Duration, error) {
 	_, notBare := strconv.ParseUint(text, 10, 64)
 	switch {
 	case strings.HasSuffix(text, "M"):
-		return 0, Mistakef(option, "%q could be minutes or months: write m for minutes, or d for days", text)
+		return 0, Mistakef(option, "%q could be minutes or months: write m for minutes, d for days, or month for a calendar window", text)
 	case err == nil && duration > 0:
 		return Duration(duration), nil
 	case err == nil:

@@ -78,9 +78,9 @@ var foreignWords = map[string]string{
 // homes tell where options belong that people write in another block, folded.
 var homes = map[string]string{
 	"backend": handlerHome, "onfailure": handlerHome, "headers": handlerHome, "exempt": handlerHome,
-	"rejectbody": handlerHome, "logkey": handlerHome, "jwt": handlerHome, "clientip": handlerHome,
-	"limit": ruleHome, "window": ruleHome, "algorithm": ruleHome, "key": ruleHome,
-	"url": backendHome, "timeout": backendHome, "maxkeys": backendHome,
+	"rejectbody": handlerHome, "logkey": handlerHome, "jwt": handlerHome, "clientip": handlerHome, "usage": handlerHome,
+	"limit": ruleHome, "window": ruleHome, "algorithm": ruleHome, "key": ruleHome, "wait": ruleHome, "timezone": ruleHome,
+	"url": backendHome, "timeout": backendHome, "maxkeys": backendHome, "persist": backendHome,
 }
 
 const (

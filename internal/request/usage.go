@@ -1,0 +1,77 @@
+package request
+
+import (
+	"encoding/json"
+	"net/http"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/headers"
+)
+
+// usage is the answer at a handler's usage path.
+type usage struct {
+	Rules []ruleUsage `json:"rules"`
+}
+
+type ruleUsage struct {
+	Name       string `json:"name"`
+	Limit      *int64 `json:"limit"` // null if unlimited, as is Remaining
+	Used       int64  `json:"used"`
+	Remaining  *int64 `json:"remaining"`
+	ResetAfter int64  `json:"reset_after"`
+}
+
+func (h *Handler) isUsage(r *http.Request) bool {
+	return h.UsagePath != "" && r.URL.Path == h.UsagePath && (r.Method == http.MethodGet || r.Method == http.MethodHead)
+}
+
+// matchAll finds the caller's keys under each enforced rule, whatever requests that rule is for.
+func (e *evaluation) matchAll(r *http.Request) error {
+	for _, rule := range e.handler.Rules {
+		if rule.DryRun {
+			continue
+		}
+		claims, err := rule.UsageClaims(r, e.state.replacer)
+		if conflict := e.state.token.TakeConflict(); conflict != nil {
+			err = rule.BadRequest(conflict)
+		}
+		if err != nil {
+			e.charges, e.state.gotBadRequest = nil, true
+			return err
+		}
+		for _, claim := range claims {
+			e.charges = append(e.charges, charge{rule: rule, claim: claim})
+		}
+	}
+	return nil
+}
+
+// serveUsage answers with the caller's state under the rules that matchAll has found.
+func (e *evaluation) serveUsage(w http.ResponseWriter, r *http.Request) error {
+	claims, decisions := make([]engine.Claim, len(e.charges)), make([]engine.Decision, len(e.charges))
+	for i := range e.charges {
+		claims[i] = e.charges[i].claim
+	}
+	if err := e.handler.Backend.Inspect(r.Context(), claims, decisions); err != nil {
+		return e.stop(w, r, errUnavailable)
+	}
+	for i := range e.charges {
+		e.charges[i].decision = decisions[i]
+	}
+
+	answer := usage{Rules: []ruleUsage{}}
+	for c := range e.eachRule {
+		d := &c.decision
+		rule := ruleUsage{Name: c.rule.Name, Used: d.Used, ResetAfter: headers.Seconds(d.ResetAfter)}
+		if !c.claim.Unlimited() {
+			rule.Limit, rule.Remaining = &d.Limit, &d.Remaining
+		}
+		answer.Rules = append(answer.Rules, rule)
+	}
+	if headers.ForbidCaching(w.Header()); e.handler.Surroundings.DeferredHeaders {
+		headers.KeepCachingForbidden(w.Header())
+	}
+	w.Header().Set("Content-Type", "application/json")
+	_ = json.NewEncoder(w).Encode(answer) // it fails only if the client has left
+	return nil
+}

@@ -1,0 +1,160 @@
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/testutil/testcaddy"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/testutil/testenv"
+)
+
+func awaitWaiting(t *testing.T, n *node, want int) {
+	t.Helper()
+	testenv.Eventually(t, fmt.Sprint(want, " wait"), func() bool { return n.Metric("requests_waiting") == want })
+}
+
+// post sends a body, and delivers the status and the answer, or "left".
+func post(ctx context.Context, n *node, body string) <-chan string {
+	answer := make(chan string, 1)
+	go func() {
+		request, _ := http.NewRequestWithContext(ctx, http.MethodPost, "http://"+n.Addr, strings.NewReader(body))
+		response, err := (&http.Client{Transport: &http.Transport{DisableKeepAlives: true}}).Do(request)
+		if err != nil {
+			answer <- "left"
+			return
+		}
+		defer response.Body.Close() //nolint:errcheck // it has been read
+		text, _ := io.ReadAll(response.Body)
+		answer <- fmt.Sprint(response.StatusCode, " ", string(text))
+	}()
+	return answer
+}
+
+func TestQueueForASlowUpstream(t *testing.T) {
+	onEachBackend(t, func(t *testing.T, start func(string) fleet) {
+		arrived, finish := make(chan string, 10), make(chan struct{})
+		defer close(finish)
+		app := upstream(t, func(w http.ResponseWriter, r *http.Request) {
+			body, _ := io.ReadAll(r.Body)
+			arrived <- string(body[:1])
+			<-finish
+			_, _ = fmt.Fprint(w, len(body))
+		})
+		f := start(`ratelimit_engine {
+			rule slots {
+				algorithm concurrency
+				limit 1
+				wait 1m
+				queue 3
+			}
+			rule total {
+				window 366d
+			}
+		}
+		reverse_proxy ` + app)
+		first := post(t.Context(), f.b, "1")
+		<-arrived
+		leaving, leave := context.WithCancel(t.Context())
+		defer leave()
+		var answers []<-chan string
+		for i, ctx := range []context.Context{leaving, t.Context(), t.Context()} {
+			answers = append(answers, post(ctx, f.a, strings.Repeat(fmt.Sprint(i+2), 100_000)))
+			awaitWaiting(t, f.a, i+1)
+		}
+		testenv.Equal(t, "one too many", f.a.Expect("429", "/").Field("Retry-After"), "1")
+		leave()
+		awaitWaiting(t, f.a, 2)
+
+		f.config.Site += "\nheader Reloaded yes"
+		f.a.Reload(f.config)
+		answers = append(answers, post(t.Context(), f.a, "5"))
+		awaitWaiting(t, f.a, 3)
+		for _, want := range []string{"3", "4", "5"} {
+			finish <- struct{}{}
+			testenv.Equal(t, "the next to arrive", <-arrived, want)
+		}
+		finish <- struct{}{}
+		testenv.Equal(t, "the answers", [...]string{<-first, <-answers[0], <-answers[1], <-answers[2], <-answers[3]},
+			[...]string{"200 1", "left", "200 100000", "200 100000", "200 1"})
+		testenv.Equal(t, "charged", inspect(t, f.a, "total", "127.0.0.1").Used, 4)
+		testenv.Equal(t, "waits measured", f.a.Metric("wait_duration_seconds_count"), 4)
+	})
+}
+
+func TestWaitersDoNotHoldUpAStop(t *testing.T) {
+	t.Parallel()
+	n := site(t, "ratelimit_engine 1 30m {\nalgorithm gcra\nwait 1h\n}")
+	n.Expect("200", "/")
+	answer := post(t.Context(), n, "body")
+	awaitWaiting(t, n, 1)
+	n.Stop()
+	testenv.Equal(t, "the answer", <-answer, "429 ")
+}
+
+// burstOf sends 25 requests at once. It returns the status of each and the half second in which it came.
+func burstOf(t *testing.T, addr string) string {
+	var mu sync.Mutex
+	var answers []string
+	var clients sync.WaitGroup
+	start := time.Now()
+	for range 25 {
+		clients.Go(func() {
+			response, err := http.Get("http://" + addr)
+			if err != nil {
+				t.Error(err)
+				return
+			}
+			_ = response.Body.Close()
+			mu.Lock()
+			defer mu.Unlock()
+			answers = append(answers, fmt.Sprintf("%d@%.1f", response.StatusCode, (time.Since(start)+50*time.Millisecond).Truncate(500*time.Millisecond).Seconds()))
+		})
+	}
+	clients.Wait()
+	slices.Sort(answers)
+	return strings.Join(answers, " ")
+}
+
+// It does not run beside other tests, because nginx has only the real clock.
+func TestPacingIsAsInNginx(t *testing.T) {
+	if _, err := exec.LookPath("nginx"); err != nil && os.Getenv("CI") == "" {
+		t.Skip("nginx is not installed")
+	}
+	addr, dir := testenv.FreeAddr(t), t.TempDir()
+	nginx := exec.Command("nginx", "-p", dir, "-e", "stderr", "-c", testenv.WriteFile(t, "nginx.conf", `
+		daemon off; master_process off; pid nginx.pid; error_log stderr crit;
+		events {}
+		http {
+			access_log off;
+			client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+			limit_req_zone $binary_remote_addr zone=api:1m rate=2r/s;
+			limit_req_status 429;
+			server {
+				listen `+addr+`;
+				location / { limit_req zone=api burst=20 delay=8; empty_gif; }
+			}
+		}`))
+	nginx.Stderr = t.Output()
+	testenv.Check(t, nginx.Start())
+	defer func() {
+		_ = nginx.Process.Kill()
+		_ = nginx.Wait()
+	}()
+	testenv.Eventually(t, "nginx listens", func() bool { return testenv.Listens(addr) })
+	n := testcaddy.Start(t, config{Site: "ratelimit_engine 2 1s {\nalgorithm gcra\nburst 9\nwait 6200ms\n}"})
+
+	theirs := make(chan string)
+	go func() { theirs <- burstOf(t, addr) }()
+	ours := burstOf(t, n.Addr)
+	testenv.Equal(t, "beside nginx", ours, <-theirs)
+	testenv.Equal(t, "at once, last, and refused", [...]int{strings.Count(ours, "200@0.0"), strings.Count(ours, "200@6.0"), strings.Count(ours, "429@0.0")}, [...]int{9, 1, 4})
+}
