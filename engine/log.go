@@ -12,6 +12,12 @@ type LogEntry struct {
 	Time, Units int64
 }
 
+// NewLog returns a log that takes over some entries, as [Log.Entries] has returned them.
+func NewLog(first int64, entries []LogEntry) *Log { return &Log{entries: entries, offset: first - 1} }
+
+// Entries returns those that the log keeps, and the index of the first. They are not a copy.
+func (l *Log) Entries() (first int64, entries []LogEntry) { return l.offset + 1, l.entries }
+
 // Last returns the index of the newest entry, or 0 if there never was one.
 func (l *Log) Last() int64 {
 	if l == nil {

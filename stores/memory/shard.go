@@ -16,6 +16,7 @@ type shard struct {
 	logs     map[cellID]weighedLog
 	shares   *shares
 	earliest uint32   // no entry expires before this second
+	unsaved  uint32   // the latest expiry of an entry that has changed since the last save
 	hand     int      // where the search for a victim goes on
 	_        [32]byte // to two cache lines
 }
@@ -24,6 +25,9 @@ type weighedLog struct {
 	log    *engine.Log
 	weight int64
 }
+
+// lastSecond is the latest time that the store tells apart from an entry that never expires.
+const lastSecond = math.MaxUint32 - 1
 
 // bytesPerKey is how much of a log counts as one more key.
 const bytesPerKey = 128
@@ -77,22 +81,44 @@ func (s *shard) save(id cellID, e *entry, p *engine.Policy, cell *engine.Cell, r
 		s.remove(id)
 		return false
 	case e == nil:
-		e, grew = s.insert(id), true
-		e.share, e.rank = s.shares.add(p), rank
-		share := s.shares.get(e.share)
-		e.flags = share.nextGeneration()
-		share.classes[rank.class()].Add(1)
+		e, grew = s.add(id, p.Fingerprint(), p, rank), true
 	}
 	e.a, e.b, e.c, e.d, e.since = cell.A, cell.B, cell.C, cell.D, cell.Since
-	e.expires = uint32(min((cell.Expires+999_999)/1_000_000, math.MaxUint32))
-	if e.expires < s.earliest {
-		s.earliest = e.expires
+	expires := uint32(min((cell.Expires+999_999)/1_000_000, lastSecond+1))
+	if latest := max(e.expires, expires); latest > s.unsaved {
+		s.unsaved = latest
+	}
+	if e.expires = expires; expires < s.earliest {
+		s.earliest = expires
 	}
 	s.setRank(e, rank)
 	if log != nil || e.flags&hasLog != 0 {
 		grew = s.setLog(e, log) || grew
 	}
 	return grew
+}
+
+// add inserts a blank entry. p is nil while only the policy's fingerprint is known.
+func (s *shard) add(id cellID, policy engine.Fingerprint, p *engine.Policy, rank rank) *entry {
+	e := s.insert(id)
+	e.share, e.rank = s.shares.add(policy, p), rank
+	share := s.shares.get(e.share)
+	e.flags = share.nextGeneration()
+	share.classes[rank.class()].Add(1)
+	return e
+}
+
+// restore puts a saved entry back. It takes the lock itself.
+func (s *shard) restore(saved *entry, policy engine.Fingerprint, log *engine.Log) {
+	s.Lock()
+	defer s.Unlock()
+	s.remove(saved.id)
+	e := s.add(saved.id, policy, nil, saved.rank)
+	saved.share, saved.flags = e.share, e.flags
+	*e, s.earliest = *saved, min(s.earliest, saved.expires)
+	if log != nil {
+		s.setLog(e, log)
+	}
 }
 
 func (s *shard) setLog(e *entry, log *engine.Log) (grew bool) {
@@ -140,5 +166,6 @@ func (s *shard) remove(id cellID) {
 	}
 	s.shares.get(e.share).classes[e.rank.class()].Add(-1)
 	s.shares.addWeight(e.share, -1)
+	s.unsaved = max(s.unsaved, e.expires)
 	s.delete(slot)
 }

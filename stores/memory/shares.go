@@ -10,9 +10,10 @@ import (
 
 // share counts what one policy holds in all shards.
 type share struct {
-	policy  atomic.Pointer[engine.Policy] // nil in the overflow share
-	weight  atomic.Int64                  // as MaxKeys counts it
-	classes [classCount]atomic.Int64
+	fingerprint engine.Fingerprint            // it stays while the share has entries
+	policy      atomic.Pointer[engine.Policy] // nil in the overflow share, and after a restart until a key is added
+	weight      atomic.Int64                  // as MaxKeys counts it
+	classes     [classCount]atomic.Int64
 
 	// The generation moves on each time that a thirty-second of the share has
 	// been added. It tells new entries from old ones without a clock.
@@ -68,22 +69,26 @@ func (s *shares) addWeight(number uint16, weight int64) {
 }
 
 // add counts one more entry for a policy, and returns its share's number.
-func (s *shares) add(p *engine.Policy) uint16 {
+// p is nil if only its fingerprint is known.
+func (s *shares) add(policy engine.Fingerprint, p *engine.Policy) uint16 {
 	s.mu.RLock()
-	number, known := s.numbers[p.Fingerprint()]
+	number, known := s.numbers[policy]
 	if known {
 		s.addWeight(number, 1) // under the lock, so that prune leaves the share alone
 	}
 	s.mu.RUnlock()
 	if known {
+		if share := s.get(number); share.policy.Load() == nil {
+			share.policy.Store(p)
+		}
 		return number
 	}
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if number, known = s.numbers[p.Fingerprint()]; !known {
+	if number, known = s.numbers[policy]; !known {
 		if number = s.unusedNumber(); number != 0 {
-			s.numbers[p.Fingerprint()] = number
+			s.numbers[policy], s.get(number).fingerprint = number, policy
 			s.get(number).policy.Store(p)
 		}
 	}

@@ -2,17 +2,20 @@
 //
 // It is exact for one process, and shares nothing with others. Deciding a known
 // key allocates nothing, and state of fixed size holds no pointers, so the
-// garbage collector does not walk it.
+// garbage collector does not walk it. With a file, counters outlive the process.
 package memory
 
 import (
 	"cmp"
 	"context"
-	"hash/maphash"
+	"crypto/rand"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
+	"unsafe"
+
+	"github.com/dchest/siphash"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
 )
@@ -37,8 +40,16 @@ type Options struct {
 
 	// OnFull is called at the first eviction, and at the first after an hour
 	// without one. It gets the policy that holds the most, which is nil in a
-	// store with over 65,535 policies. It must not block.
+	// store with over 65,535 policies, or if all its keys come from the file. It must not block.
 	OnFull func(largest *engine.Policy)
+
+	// File, if set, keeps counters and bans through a restart. It is written by
+	// Close and every 30 seconds, and holds only digests of keys. Slots are left
+	// out. One process at a time can use it, and locks a second file beside it.
+	File string
+
+	// OnFileError is told once of each problem with File. The store works on without it.
+	OnFileError func(error)
 
 	// Clock replaces the system's clock, for tests.
 	Clock func() time.Time
@@ -46,11 +57,13 @@ type Options struct {
 
 // Store is an [engine.Store] in memory.
 type Store struct {
-	shards [shardCount]shard
-	seeds  [2]maphash.Seed
-	clock  *clock
-	stop   context.CancelFunc
-	onFull func(*engine.Policy)
+	shards  [shardCount]shard
+	hashKey [2]uint64
+	started sync.Once
+	ctx     context.Context // ends at Close
+	clock   *clock
+	stop    context.CancelFunc
+	onFull  func(*engine.Policy)
 
 	maxKeys atomic.Int64
 
@@ -60,18 +73,29 @@ type Store struct {
 	lastEviction atomic.Int64
 	evictHand    atomic.Uint32
 	sweepHand    atomic.Int64
+
+	file  file
+	texts texts
 }
 
 type cacheLinePad [64]byte
 
-// New returns an empty store. Close it to stop its sweeper.
+// New returns a store, and does not touch its file yet. Close it to stop its sweeper.
 func New(options Options) *Store {
 	ctx, stop := context.WithCancel(context.Background())
 	s := &Store{
-		seeds:  [2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()},
+		ctx:    ctx,
+		file:   file{path: options.File, onError: options.OnFileError},
+		texts:  texts{byName: map[string]string{}},
 		clock:  newClock(options.Clock),
 		stop:   stop,
 		onFull: options.OnFull,
+	}
+	var secret [16]byte
+	rand.Read(secret[:])
+	s.hashKey = [...]uint64{order.Uint64(secret[:]), order.Uint64(secret[8:])}
+	if s.file.onError == nil {
+		s.file.onError = func(error) {}
 	}
 	s.shares.init()
 	for i := range s.shards {
@@ -82,9 +106,13 @@ func New(options Options) *Store {
 	return s
 }
 
-// Close stops the sweeper.
+// Close stops the sweeper, and saves the store if it has a file. It never fails.
 func (s *Store) Close() error {
 	s.stop()
+	s.file.mu.Lock()
+	defer s.file.mu.Unlock()
+	s.releaseFile()
+	s.file.started = false
 	return nil
 }
 
@@ -107,11 +135,12 @@ type place struct {
 	counter *entry // nil for a new key; valid while the shard is locked and unchanged
 }
 
-// locate digests a key. The seeds are secret, so nobody can choose keys that collide.
+// locate digests a key. The hash's own key is secret, so nobody can choose keys
+// that collide. It is not hash/maphash, whose seeds cannot be saved.
 func (s *Store) locate(p *engine.Policy, key string) place {
-	first := maphash.String(s.seeds[0], key) ^ p.Fingerprint().High
-	second := maphash.String(s.seeds[1], key) ^ p.Fingerprint().Low
-	return place{id: cellID(first), shard: uint8(second)}
+	s.Start()
+	first, second := siphash.Hash128(s.hashKey[0], s.hashKey[1], unsafe.Slice(unsafe.StringData(key), len(key)))
+	return place{id: cellID(first ^ p.Fingerprint().High), shard: uint8(second ^ p.Fingerprint().Low)}
 }
 
 // scratch is the working memory of one call.

@@ -43,7 +43,7 @@ func (s *Store) sweepNext(now int64) bool {
 		if next >= end {
 			return false
 		}
-		if s.sweepHand.CompareAndSwap(hand, next+1) && s.shards[next-first].sweep(uint32(min(second, math.MaxUint32-1))) {
+		if s.sweepHand.CompareAndSwap(hand, next+1) && s.shards[next-first].sweep(uint32(min(second, lastSecond))) {
 			return true
 		}
 	}

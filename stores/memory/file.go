@@ -1,0 +1,176 @@
+package memory
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/gofrs/flock"
+)
+
+// saveInterval is how much a crash can lose.
+const saveInterval = 30 * time.Second
+
+// file is where a store is kept while no process runs it.
+type file struct {
+	mu      sync.Mutex
+	path    string       // as configured
+	started bool         // until then, and after Close, nothing is touched
+	lock    *flock.Flock // nil unless this store saves to path
+	behind  bool         // the file lacks more than the shards know of
+	failing bool         // the last save has failed, and that has been reported
+	onError func(error)
+}
+
+// Start reads [Options.File], and begins to save to it. The first call to the
+// store does so too, and all calls wait until it is done.
+func (s *Store) Start() { s.started.Do(s.start) }
+
+func (s *Store) start() {
+	s.file.mu.Lock()
+	defer s.file.mu.Unlock()
+	if s.file.started = s.ctx.Err() == nil; s.file.started {
+		s.takeFile(func(saved *io.SectionReader) error { return s.decode(saved, s.second(0)) })
+		go s.saveRegularly(s.ctx)
+	}
+}
+
+// SetFile changes [Options.File]. The counters move to the new file, and replace what it holds.
+func (s *Store) SetFile(path string) {
+	f := &s.file
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if path == f.path {
+		return
+	}
+	s.releaseFile()
+	if f.path, f.behind = path, true; f.started {
+		s.takeFile(check)
+	}
+}
+
+// second returns the Unix second that it will be after some time.
+func (s *Store) second(after time.Duration) uint32 {
+	return uint32(min((s.clock.now()+after.Microseconds())/1_000_000, lastSecond))
+}
+
+// takeFile locks the file, and has it read if it exists. If it is another
+// process's or another program's, the store leaves it alone.
+func (s *Store) takeFile(read func(*io.SectionReader) error) {
+	f := &s.file
+	if f.path == "" {
+		return
+	}
+	// The lock is a file of its own, because saving replaces the other.
+	lock, locked := flock.New(f.path+".lock"), false
+	err := os.MkdirAll(filepath.Dir(f.path), 0o700)
+	if err == nil {
+		locked, err = lock.TryLock()
+	}
+	if err == nil && !locked {
+		err = errors.New("another process uses the file")
+	}
+	if err == nil {
+		err = readFile(f.path, read)
+	}
+	switch {
+	case err == nil:
+		f.lock = lock
+	case errors.Is(err, errTorn):
+		f.lock, f.behind = lock, true
+		f.onError(fmt.Errorf("%s: %w, so its counters are lost", f.path, err))
+	default:
+		_ = lock.Unlock() // it may not be held
+		f.onError(fmt.Errorf("%s: %w, so counters are neither read nor saved", f.path, err))
+	}
+}
+
+func readFile(path string, read func(*io.SectionReader) error) error {
+	info, err := os.Stat(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil
+	case err != nil:
+		return err
+	case !info.Mode().IsRegular():
+		return errForeign
+	}
+	saved, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer saved.Close() //nolint:errcheck // it was only read
+	return read(io.NewSectionReader(saved, 0, info.Size()))
+}
+
+func (s *Store) releaseFile() {
+	if s.file.lock != nil {
+		s.save(0)
+		_ = s.file.lock.Unlock() // it ends with the process anyway
+		s.file.lock = nil
+	}
+}
+
+func (s *Store) saveRegularly(ctx context.Context) {
+	ticker := time.NewTicker(saveInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+			s.file.mu.Lock()
+			s.save(saveInterval)
+			s.file.mu.Unlock()
+		}
+	}
+}
+
+// save writes the entries that outlast some time, if any of them has changed. It needs the file's lock.
+func (s *Store) save(outlast time.Duration) {
+	f, second := &s.file, s.second(outlast)
+	if f.lock == nil || !f.behind && !s.hasUnsaved(second) {
+		return
+	}
+	err := replaceFile(f.path, func(to io.Writer) error { return s.encode(to, second) })
+	if err != nil && !f.failing {
+		f.onError(fmt.Errorf("%s: counters are not saved: %w", f.path, err))
+	}
+	f.behind, f.failing = err != nil, err != nil
+}
+
+func (s *Store) hasUnsaved(second uint32) bool {
+	for i := range s.shards {
+		s.shards[i].Lock()
+		unsaved := s.shards[i].unsaved
+		if s.shards[i].Unlock(); unsaved > second {
+			return true
+		}
+	}
+	return s.texts.hasUnsaved()
+}
+
+// replaceFile leaves either the old file or the whole new one, whenever the process dies.
+func replaceFile(path string, write func(io.Writer) error) error {
+	// The lock makes one name enough, so that crashes leave no heap of drafts.
+	name := path + ".new"
+	_ = os.Remove(name) // there is usually none
+	draft, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	if err = cmp.Or(write(draft), draft.Sync(), draft.Close()); err == nil {
+		err = os.Rename(name, path)
+	}
+	if err != nil {
+		_ = os.Remove(name) // the first error says more
+	}
+	return err
+}
