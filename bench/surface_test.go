@@ -25,7 +25,7 @@ import (
 // load runs a Caddyfile's sites in this process.
 func load(b *testing.B, sites string) {
 	config, _, err := caddyconfig.GetAdapter("caddyfile").Adapt(
-		[]byte("{\nadmin off\npersist_config off\ndefault_bind 127.0.0.1\nlog {\noutput discard\n}\n}\n"+sites), nil)
+		[]byte("{\nadmin off\npersist_config off\ndefault_bind 127.0.0.1\nratelimit_engine {\nbackend memory {\npersist off\n}\n}\nlog {\noutput discard\n}\n}\n"+sites), nil)
 	testenv.Check(b, err)
 	testenv.Check(b, caddy.Load(config, true))
 }

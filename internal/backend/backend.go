@@ -49,6 +49,9 @@ type Backend struct {
 // that had the same settings.
 func New(scope *reload.Scope, logger *zap.Logger, name, kind string, module Module, config json.RawMessage) (*Backend, error) {
 	b := &Backend{Name: name, Type: kind, module: module, logger: logger.With(zap.String("backend", name))}
+	if memory, ok := module.(*Memory); ok {
+		memory.name = name
+	}
 	identity := string(config)
 	if module, ok := module.(identifier); ok {
 		identity = module.StoreIdentity()

@@ -25,7 +25,7 @@ type Group struct {
 	Enforced bool
 	trial    *engine.Policy
 
-	member *member // of an unnamed rule on a shared backend
+	member *member // of an unnamed rule, if its backend keeps the table of sites
 }
 
 // Registry is the rules and backends of one config. It grows while that config

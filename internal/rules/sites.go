@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/backend"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/client"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/reload"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/routes"
@@ -63,7 +64,7 @@ func (r *Registry) NameSites(limiters []*routes.Handler) {
 // NameOf returns the name under which a rule of the config runs.
 func (r *Registry) NameOf(written string) string { return cmp.Or(r.names[written], written) }
 
-// updater is a store that nodes share. The table of owners must then be there too.
+// updater is a store that nodes share, or that outlives the process. The table of owners must then be there too.
 type updater interface {
 	Update(ctx context.Context, name string, change func(string) string) error
 }
@@ -78,6 +79,7 @@ const (
 // sharedTable keeps the unnamed rules of one backend under the names that all its nodes agree on.
 type sharedTable struct {
 	store   updater
+	private bool // no other node can change it
 	clock   engine.Clock
 	members []*member
 
@@ -95,7 +97,7 @@ type member struct {
 	name   *atomic.Pointer[string]       // kept through reloads
 }
 
-// join returns nil unless the rule is unnamed and its backend is shared.
+// join returns nil unless the rule is unnamed and its backend keeps the table.
 func (r *Registry) join(rule *Rule, group *Group) *member {
 	store, shared := group.Backend.Store().(updater)
 	if r.applicants[rule.Name] == nil || !shared {
@@ -104,7 +106,7 @@ func (r *Registry) join(rule *Rule, group *Group) *member {
 	t := r.tables[group.Backend]
 	if t == nil {
 		ctx, stop := context.WithCancel(context.Background())
-		t = &sharedTable{store: store, clock: r.scope.Clock, ctx: ctx}
+		t = &sharedTable{store: store, private: group.Backend.Type == backend.MemoryName, clock: r.scope.Clock, ctx: ctx}
 		r.tables[group.Backend] = t
 		r.scope.OnStart(t.start)
 		r.scope.OnCleanup(stop)
@@ -158,7 +160,7 @@ func (t *sharedTable) start() {
 // Another node may then number equal rules differently, so with those it is
 // short, as far as the table's size allows.
 func (t *sharedTable) refreshInterval() time.Duration {
-	if !slices.ContainsFunc(t.members, func(m *member) bool { return m.wish != familyOf(m.wish) }) {
+	if t.private || !slices.ContainsFunc(t.members, func(m *member) bool { return m.wish != familyOf(m.wish) }) {
 		return time.Minute
 	}
 	return min(max(time.Duration(len(t.members))*10*time.Millisecond, time.Second), time.Minute)

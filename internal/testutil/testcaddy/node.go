@@ -123,10 +123,17 @@ func (n *Node) Kill() {
 	_ = n.process.Wait()
 }
 
+// Terminate sends SIGTERM, and does not wait.
+func (n *Node) Terminate() {
+	n.t.Helper()
+	testenv.Check(n.t, n.process.Process.Signal(syscall.SIGTERM))
+}
+
 // Stop ends the process with SIGTERM, and waits for it.
 func (n *Node) Stop() {
 	n.t.Helper()
-	testenv.Check(n.t, cmp.Or(n.process.Process.Signal(syscall.SIGTERM), n.process.Wait()))
+	n.Terminate()
+	testenv.Check(n.t, n.process.Wait())
 }
 
 // Log returns all that the process has written.
