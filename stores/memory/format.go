@@ -20,6 +20,7 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
+	"runtime"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
 )
@@ -58,6 +59,7 @@ func (s *Store) encode(to io.Writer, second uint32) error {
 	for number := range s.shards {
 		e.buffer = append(e.buffer, 'S', byte(number))
 		e.addShard(&s.shards[number])
+		runtime.Gosched()
 	}
 	if e.flush(); e.err != nil {
 		return e.err
@@ -101,6 +103,7 @@ func (e *encoder) addShard(s *shard) {
 		}
 		if seen++; len(e.buffer) >= saveStep || seen%4096 == 0 {
 			s.Unlock()
+			runtime.Gosched() // a request that has waited need not wait for another thread too
 			e.flush()
 			s.Lock()
 		}
