@@ -1,8 +1,10 @@
 package bench
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
+	"runtime/metrics"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -33,8 +35,16 @@ func slowestDuring(call func(i int), during func()) (took, slowest time.Duration
 	return took, slowest
 }
 
-// BenchmarkFile saves and reads 1,000,000 keys. For comparison it also times the
-// slowest request while the other core is merely busy.
+// lockWaits returns the seconds that all goroutines have ever waited for locks.
+func lockWaits() float64 {
+	sample := []metrics.Sample{{Name: "/sync/mutex/wait/total:seconds"}}
+	metrics.Read(sample)
+	return sample[0].Value.Float64()
+}
+
+// BenchmarkFile saves and reads 1,000,000 keys. The slowest request during a save
+// includes what the system's scheduler does to it, so that is also timed while a
+// plain file of the same size is written.
 func BenchmarkFile(b *testing.B) {
 	keys := addresses(memory.DefaultMaxKeys)
 	for _, algorithm := range []engine.Algorithm{engine.FixedWindow{}, engine.SlidingWindow{}} {
@@ -47,11 +57,17 @@ func BenchmarkFile(b *testing.B) {
 				}
 				call := func(i int) { admit(b, &engine.Limiter{Store: store}, p, keys[i%len(keys)], 0) }
 				testenv.LiveHeap()
+				locked := lockWaits()
 				saving, slowest := slowestDuring(call, func() { testenv.Check(b, store.Close()) })
+				b.ReportMetric((lockWaits()-locked)*1e3, "ms/all-lock-waits")
+				saved, err := os.ReadFile(options.File)
+				testenv.Check(b, err)
+				testenv.LiveHeap()
 				_, anyway := slowestDuring(call, func() {
-					for start := time.Now(); time.Since(start) < saving; {
-						continue
-					}
+					plain, err := os.Create(options.File + ".plain")
+					testenv.Check(b, err)
+					_, err = plain.Write(saved)
+					testenv.Check(b, errors.Join(err, plain.Sync(), plain.Close()))
 				})
 
 				restarted, start := memory.New(options), time.Now()
@@ -61,9 +77,7 @@ func BenchmarkFile(b *testing.B) {
 				b.ReportMetric(slowest.Seconds()*1e3, "ms/slowest")
 				b.ReportMetric(anyway.Seconds()*1e3, "ms/slowest-anyway")
 				testenv.Equal(b, "keys", restarted.Keys(), store.Keys())
-				info, err := os.Stat(options.File)
-				testenv.Check(b, err)
-				b.ReportMetric(float64(info.Size())/1e6, "MB")
+				b.ReportMetric(float64(len(saved))/1e6, "MB")
 				testenv.Check(b, restarted.Close())
 				testenv.Check(b, os.Remove(options.File))
 			}

@@ -20,7 +20,6 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
-	"runtime"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
 )
@@ -59,7 +58,6 @@ func (s *Store) encode(to io.Writer, second uint32) error {
 	for number := range s.shards {
 		e.buffer = append(e.buffer, 'S', byte(number))
 		e.addShard(&s.shards[number])
-		runtime.Gosched()
 	}
 	if e.flush(); e.err != nil {
 		return e.err
@@ -73,6 +71,8 @@ type encoder struct {
 	second uint32
 	shares *shares
 
+	copies   []entryCopy
+	logs     []engine.LogEntry // of those copies
 	buffer   []byte
 	policies []engine.Fingerprint // as written, by share
 	err      error
@@ -85,48 +85,74 @@ func (e *encoder) flush() {
 	e.buffer = e.buffer[:0]
 }
 
-// saveStep is about how many bytes are copied before requests get the lock again.
-const saveStep = 32 << 10
+// entryCopy is all that is saved of an entry.
+type entryCopy struct {
+	entry
+	policy   engine.Fingerprint
+	logFirst int64
+	log      []engine.LogEntry
+}
+
+// saveStep is so few entries that a request which meets the lock does not even go to sleep.
+const saveStep = 32
 
 func (e *encoder) addShard(s *shard) {
 	s.Lock()
-	defer s.Unlock()
+	end := s.count
 	s.unsaved = 0
+	s.Unlock()
 	// Entries only ever move to lower positions, so going down misses none.
-	for position, seen := s.count-1, 0; position >= 0; position = min(position, s.count) - 1 {
+	for end > 0 {
+		end = e.copyEntries(s, end)
+		for i := range e.copies {
+			e.addEntry(&e.copies[i])
+		}
+		if len(e.buffer) >= 64<<10 {
+			e.flush()
+		}
+	}
+}
+
+// copyEntries copies some of those before a position, and returns where it has stopped.
+func (e *encoder) copyEntries(s *shard, end int) (start int) {
+	s.Lock()
+	defer s.Unlock()
+	end = min(end, s.count)
+	start, e.copies, e.logs = max(0, end-saveStep), e.copies[:0], e.logs[:0]
+	for position := start; position < end; position++ {
 		switch at := s.at(position); {
 		case at.rank == rankSlots: // they end with this process
 		case at.expires <= e.second:
 			s.unsaved = max(s.unsaved, at.expires)
 		default:
-			e.addEntry(at, s.logs[at.id].log)
-		}
-		if seen++; len(e.buffer) >= saveStep || seen%4096 == 0 {
-			s.Unlock()
-			runtime.Gosched() // a request that has waited need not wait for another thread too
-			e.flush()
-			s.Lock()
+			c := entryCopy{entry: *at, policy: e.shares.get(at.share).fingerprint}
+			if at.flags&hasLog != 0 {
+				c.logFirst, c.log = s.logs[at.id].log.Entries()
+				e.logs = append(e.logs, c.log...)
+				c.log = e.logs[len(e.logs)-len(c.log):]
+			}
+			e.copies = append(e.copies, c)
 		}
 	}
+	return start
 }
 
-func (e *encoder) addEntry(at *entry, log *engine.Log) {
-	if missing := int(at.share) + 1 - len(e.policies); missing > 0 {
+func (e *encoder) addEntry(c *entryCopy) {
+	if missing := int(c.share) + 1 - len(e.policies); missing > 0 {
 		e.policies = append(e.policies, make([]engine.Fingerprint, missing)...)
 	}
-	if policy := e.shares.get(at.share).fingerprint; policy != e.policies[at.share] { // a number can be used again
-		e.policies[at.share] = policy
-		e.buffer = appendWords(order.AppendUint16(append(e.buffer, 'P'), at.share), int64(policy.High), int64(policy.Low))
+	if c.policy != e.policies[c.share] { // a number can be used again
+		e.policies[c.share] = c.policy
+		e.buffer = appendWords(order.AppendUint16(append(e.buffer, 'P'), c.share), int64(c.policy.High), int64(c.policy.Low))
 	}
-	if log != nil {
-		first, entries := log.Entries()
-		e.buffer = appendWords(append(e.buffer, 'L'), first, int64(len(entries)))
-		for _, entry := range entries {
+	if c.flags&hasLog != 0 {
+		e.buffer = appendWords(append(e.buffer, 'L'), c.logFirst, int64(len(c.log)))
+		for _, entry := range c.log {
 			e.buffer = appendWords(e.buffer, entry.Time, entry.Units)
 		}
 	}
-	e.buffer = append(order.AppendUint16(appendWords(append(e.buffer, 'E'), int64(at.id)), at.share), byte(at.rank))
-	e.buffer = appendWords(order.AppendUint32(e.buffer, at.expires), at.a, at.b, at.c, at.d, at.since)
+	e.buffer = append(order.AppendUint16(appendWords(append(e.buffer, 'E'), int64(c.id)), c.share), byte(c.rank))
+	e.buffer = appendWords(order.AppendUint32(e.buffer, c.expires), c.a, c.b, c.c, c.d, c.since)
 }
 
 // check returns errForeign for a file that must be left alone, and errTorn for
