@@ -55,13 +55,14 @@ func TestSpans(t *testing.T) {
 	})
 	n := testcaddy.Start(t, config{
 		Env:  []string{"OTEL_EXPORTER_OTLP_ENDPOINT=http://" + collector, "OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf", "OTEL_BSP_SCHEDULE_DELAY=10"},
-		Site: "tracing {\nspan request\n}\nratelimit_engine 1 366d {\nname api\n}",
+		Site: "tracing {\nspan request\n}\nratelimit_engine 1 366d {\nname api\n}\nratelimit_engine /slow 1 500ms {\nalgorithm gcra\nwait 1m\nkey global\n}",
 	})
 	n.Expect("200 429", "/")
-	testenv.Eventually(t, "four spans have arrived", func() bool {
+	n.Expect("429 429", "/slow")
+	testenv.Eventually(t, "all spans have arrived", func() bool {
 		mu.Lock()
 		defer mu.Unlock()
-		return len(spans) == 4
+		return len(spans) == 4+6
 	})
 	var attributes string
 	for _, span := range spans {
@@ -70,7 +71,7 @@ func TestSpans(t *testing.T) {
 			attributes += fmt.Sprint(span.Attributes)
 		}
 	}
-	contains(t, attributes, `"allowed"`, `"rejected"`, `"api"`, `"memory"`)
+	contains(t, attributes, `"allowed"`, `"rejected"`, `"api"`, `"memory"`, `"ratelimit.waited"`)
 }
 
 func TestRefusalLogs(t *testing.T) {

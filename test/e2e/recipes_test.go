@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/golang-jwt/jwt/v5"
 
@@ -79,6 +80,23 @@ var recipes = map[string]func(t *testing.T, start func() *node){
 		admits(t, n, 2, "/export", bearer(hs256(t, jwt.MapClaims{"sub": "alice", "plan": "free"})))
 		admits(t, n, 198, "/export", bearer(hs256(t, jwt.MapClaims{"sub": "alice", "plan": "pro"})))
 		admits(t, n, 4, "/search")
+	},
+	"A monthly plan in local time": func(t *testing.T, start func() *node) {
+		n, zone := start(), time.FixedZone("", 9*3600)
+		alice := bearer(hs256(t, jwt.MapClaims{"sub": "alice", "plan": "free", "zoneinfo": "Asia/Tokyo", "billing_day": 15}))
+		admits(t, n, 100, "/", alice)
+		usage := decode[map[string][]struct {
+			Used       int
+			ResetAfter time.Duration `json:"reset_after"`
+		}](t, n.Expect("200", "/v1/usage", mainSite, alice).Body)["rules"][0]
+		end := time.Now().Add(usage.ResetAfter * time.Second).Round(time.Minute).In(zone)
+		testenv.Equal(t, "used, and the end in Tokyo", fmt.Sprint(usage.Used, end.Format(" 2 15:04")), "100 15 00:00")
+		n.Expect(strings.Repeat("200 ", 149)+"200", "/", mainSite, bearer(hs256(t, jwt.MapClaims{"sub": "bob", "plan": "enterprise"})))
+	},
+	"A queue for a slow upstream": func(t *testing.T, start func() *node) {
+		n := start()
+		testenv.Equal(t, "admitted", testcaddy.Flood(200, 5, func(int) response { return n.Do("/", mainSite) })[200], 200)
+		testenv.Equal(t, "it has a queue", len(n.Series(`caddy_ratelimit_requests_waiting{rule="upstream"}`)), 1)
 	},
 	"By user after basic_auth":   byUser,
 	"By user after forward_auth": byUser,

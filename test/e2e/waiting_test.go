@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -129,18 +130,18 @@ func TestPacingIsAsInNginx(t *testing.T) {
 	if _, err := exec.LookPath("nginx"); err != nil && os.Getenv("CI") == "" {
 		t.Skip("nginx is not installed")
 	}
-	addr, dir := testenv.FreeAddr(t), t.TempDir()
+	addr, dir, page := testenv.FreeAddr(t), t.TempDir(), readDoc(t, "docs/nginx.md")
 	nginx := exec.Command("nginx", "-p", dir, "-e", "stderr", "-c", testenv.WriteFile(t, "nginx.conf", `
 		daemon off; master_process off; pid nginx.pid; error_log stderr crit;
 		events {}
 		http {
 			access_log off;
 			client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
-			limit_req_zone $binary_remote_addr zone=api:1m rate=2r/s;
+			`+codeBlocks(page, "text")[0]+`
 			limit_req_status 429;
 			server {
 				listen `+addr+`;
-				location / { limit_req zone=api burst=20 delay=8; empty_gif; }
+				location / { empty_gif; }
 			}
 		}`))
 	nginx.Stderr = t.Output()
@@ -150,7 +151,7 @@ func TestPacingIsAsInNginx(t *testing.T) {
 		_ = nginx.Wait()
 	}()
 	testenv.Eventually(t, "nginx listens", func() bool { return testenv.Listens(addr) })
-	n := testcaddy.Start(t, config{Site: "ratelimit_engine 2 1s {\nalgorithm gcra\nburst 9\nwait 6200ms\n}"})
+	n := testcaddy.Start(t, config{Site: regexp.MustCompile(`(?s)ratelimit_engine.*?}`).FindString(codeBlocks(page, "caddyfile")[0])})
 
 	theirs := make(chan string)
 	go func() { theirs <- burstOf(t, addr) }()
