@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -14,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/admin"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/testutil/testcaddy"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/testutil/testenv"
 )
@@ -89,6 +91,42 @@ func TestQueueForASlowUpstream(t *testing.T) {
 		testenv.Equal(t, "charged", inspect(t, f.a, "total", "127.0.0.1").Used, 4)
 		testenv.Equal(t, "waits measured", f.a.Metric("wait_duration_seconds_count"), 4)
 	})
+}
+
+func TestBodiesOfWaitingRequests(t *testing.T) {
+	t.Parallel()
+	app := upstream(t, func(w http.ResponseWriter, r *http.Request) {
+		size, _ := io.Copy(io.Discard, r.Body)
+		_, _ = fmt.Fprint(w, size)
+	})
+	n := site(t, "ratelimit_engine 1 30m {\nname api\nalgorithm gcra\nwait 1h\n}\nreverse_proxy "+app)
+	n.Expect("200", "/")
+	for _, size := range []int{5, 3 << 20, 20 << 20} {
+		for _, leaves := range []bool{size < 8<<20, false} {
+			conn, err := net.Dial("tcp", n.Addr)
+			testenv.Check(t, err)
+			sent := make(chan struct{})
+			go func() {
+				defer close(sent)
+				_, _ = fmt.Fprintf(conn, "POST / HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s", size, strings.Repeat("x", size))
+			}()
+			if awaitWaiting(t, n, 1); !leaves {
+				n.Admin("POST", admin.ResetPath, `{"rule": "api", "key": "127.0.0.1"}`)
+				answer, _ := io.ReadAll(conn)
+				testenv.Equal(t, "the upstream got it all", strings.HasSuffix(string(answer), fmt.Sprint("\n", size)), true)
+			}
+			<-sent
+			testenv.Check(t, conn.Close())
+			awaitWaiting(t, n, 0)
+		}
+	}
+
+	conn, err := net.Dial("tcp", n.Addr)
+	testenv.Check(t, err)
+	_, _ = io.WriteString(conn, "POST / HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n")
+	awaitWaiting(t, n, 1)
+	testenv.Check(t, conn.Close())
+	awaitWaiting(t, n, 0)
 }
 
 func TestWaitersDoNotHoldUpAStop(t *testing.T) {
