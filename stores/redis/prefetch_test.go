@@ -37,6 +37,27 @@ func TestPrefetchSavesCallsAndCloseGivesBack(t *testing.T) {
 	testenv.Equal(t, "used", open(t, options).used(t, p, "key"), 10_000)
 }
 
+// runNode is the life of one process, and returns the units that it has admitted.
+func runNode(t *testing.T, server *redistest.Server, random *rand.Rand, claim engine.Claim, faults bool) (admitted int64) {
+	proxy := redistest.StartProxy(t, server.Addr)
+	store := open(t, Options{Addresses: []string{proxy.Addr}, Timeout: patient})
+	for range random.IntN(3000) {
+		if claim.Cost = 1 + random.Int64N(3); faults && random.IntN(20) == 0 {
+			proxy.SetFault(redistest.CutReplies)
+			time.AfterFunc(time.Millisecond, func() { proxy.SetFault(redistest.None) })
+		}
+		if d, _ := store.allow(t, claim); d.Allowed {
+			admitted += claim.Cost
+		}
+	}
+	if faults && random.IntN(2) == 0 {
+		store.stop() // killed, so that nothing is given back
+	} else {
+		testenv.Check(t, store.Close())
+	}
+	return admitted
+}
+
 func TestPrefetchOnSeveralNodes(t *testing.T) {
 	const limit = 60_000
 	server := redistest.Start(t)
@@ -47,24 +68,8 @@ func TestPrefetchOnSeveralNodes(t *testing.T) {
 		for id := range uint64(4) {
 			nodes.Go(func() {
 				random := rand.New(rand.NewPCG(seed, id))
-				for range 6 { // each time a new process
-					proxy := redistest.StartProxy(t, server.Addr)
-					store := open(t, Options{Addresses: []string{proxy.Addr}, Timeout: patient})
-					for range random.IntN(3000) {
-						c := claim
-						if c.Cost += random.Int64N(3); faults && random.IntN(20) == 0 {
-							proxy.SetFault(redistest.CutReplies)
-							time.AfterFunc(time.Millisecond, func() { proxy.SetFault(redistest.None) })
-						}
-						if d, _ := store.allow(t, c); d.Allowed {
-							admitted.Add(c.Cost)
-						}
-					}
-					if faults && random.IntN(2) == 0 {
-						store.stop() // killed, so that nothing is given back
-					} else {
-						testenv.Check(t, store.Close())
-					}
+				for range 6 {
+					admitted.Add(runNode(t, server, random, claim, faults))
 				}
 			})
 		}

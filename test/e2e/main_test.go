@@ -89,9 +89,9 @@ func inspect(t *testing.T, n *node, rule, key string) admin.Key {
 }
 
 // awaitUsed waits for a settlement that may come after the client has its response.
-func awaitUsed(t *testing.T, n *node, rule, key string, want int64) {
+func awaitUsed(t *testing.T, n *node, rule string, want int64) {
 	t.Helper()
-	testenv.Eventually(t, fmt.Sprint(key, " has used ", want), func() bool { return inspect(t, n, rule, key).Used == want })
+	testenv.Eventually(t, fmt.Sprint("the client has used ", want), func() bool { return inspect(t, n, rule, "127.0.0.1").Used == want })
 }
 
 func contains(t *testing.T, text string, parts ...string) {

@@ -184,9 +184,9 @@ func TestMeteredWork(t *testing.T) {
 		var total int64
 		expect := func(cost int64) {
 			t.Helper()
-			awaitUsed(t, f.b, "slots", "127.0.0.1", 0)
+			awaitUsed(t, f.b, "slots", 0)
 			total += cost
-			awaitUsed(t, f.b, "tokens", "127.0.0.1", total)
+			awaitUsed(t, f.b, "tokens", total)
 		}
 		for _, path := range []string{"/header", "/trailer", "/unannounced"} {
 			for used, cost := range map[string]int64{"7": 7, "2500": 2500, "0": 0, "": 1000, "-5": 1000} {
@@ -219,7 +219,7 @@ func TestSlotsComeBack(t *testing.T) {
 	onEachBackend(t, func(t *testing.T, start func(string) fleet) {
 		f := start(oneSlot + streamingApp(t))
 		f.a.Expect("200 200", "/")
-		awaitUsed(t, f.b, "slots", "127.0.0.1", 0)
+		awaitUsed(t, f.b, "slots", 0)
 		f.b.Expect("500 500", "/error")
 
 		stream := openStream(t, http.DefaultClient, f.a)

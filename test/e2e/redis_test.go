@@ -234,7 +234,7 @@ func TestPrefetchedUnitsComeBack(t *testing.T) {
 		testenv.Equal(t, "admitted", testcaddy.Flood(500, 4, func(int) response { return a.Do("/") })[200], 500)
 	}
 	send()
-	awaitUsed(t, b, "api", "127.0.0.1", 500)
+	awaitUsed(t, b, "api", 500)
 	send()
 	a.Stop()
 	testenv.Equal(t, "used after a stop", inspect(t, b, "api", "127.0.0.1").Used, 1000)
