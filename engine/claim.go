@@ -43,8 +43,13 @@ func (c *Claim) SetQuota(limit, burst int64) {
 
 // SetUnlimited makes a claim that is counted and never refused, not even during
 // a ban. It also sets DryRun, so that the claim cannot make its request fail.
+//
+// A bucket keeps the claim's rate, and counts until it is empty. A higher rate
+// would wipe out what is used, and a debt could last for years.
 func (c *Claim) SetUnlimited() {
-	c.SetQuota(MaxUnits, MaxUnits)
+	if !c.Policy.traits.Bursts {
+		c.SetQuota(MaxUnits, MaxUnits)
+	}
 	c.unlimited, c.DryRun = true, true
 }
 

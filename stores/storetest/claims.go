@@ -69,11 +69,16 @@ func testSeveralClaims(t *testing.T, open Open) {
 func testQuotas(t *testing.T, open Open) {
 	each(t, open, "an unlimited claim counts, and is never refused", windowed, func(b *bench) {
 		limited := b.policy(engine.PolicyConfig{Limit: 2, Window: day, Ban: day}).Claim("key", 1)
+		used := int64(12)
+		if limited.Policy.Bursts() {
+			used = 2 // a bucket counts until it is empty
+		}
 		unlimited := limited
 		unlimited.SetUnlimited()
 		want(b, "admitted under the limit", b.count(limited, 3), 2)
 		want(b, "admitted during the ban", b.count(unlimited, 10), 10)
-		want(b, "used", b.inspect(unlimited).Used, 12)
+		b.Advance(sec)
+		want(b, "used", b.inspect(unlimited).Used, used)
 		unlimited.Key, unlimited.Cost, limited.Key = "other", 2*engine.MaxUnits, "other"
 		b.admits(unlimited)
 		b.admits(limited)
