@@ -114,7 +114,7 @@ func (m *Memory) OpenStore(logger func() *zap.Logger) (engine.Store, error) {
 		},
 		OnFileError: func(err error) {
 			logger().Warn("the file of saved counters cannot be used; limiting goes on in memory", zap.Error(err),
-				zap.String("remedy", "if this lasts, give backend memory another file with persist <path>, or write persist off"))
+				zap.String("remedy", "unless the file was only damaged, give backend memory another with persist <path>, or write persist off"))
 		},
 	}), nil
 }

@@ -37,7 +37,7 @@ func (s *Store) start() {
 	s.file.mu.Lock()
 	defer s.file.mu.Unlock()
 	if s.file.started = s.ctx.Err() == nil; s.file.started {
-		s.takeFile(func(saved *io.SectionReader) error { return s.decode(saved, s.second(0)) })
+		s.file.report(s.takeFile(func(saved *io.SectionReader) error { return s.decode(saved, s.second(0)) }))
 		go s.saveRegularly(s.ctx)
 	}
 }
@@ -50,9 +50,19 @@ func (s *Store) SetFile(path string) {
 	if path == f.path {
 		return
 	}
+	old, had := f.path, f.lock != nil
 	s.releaseFile()
 	if f.path, f.behind = path, true; f.started {
-		s.takeFile(check)
+		f.report(s.takeFile(check))
+	}
+	if s.save(0); had && f.lock != nil && !f.failing {
+		_ = os.Remove(old) // a later start on that path would read stale counters
+	}
+}
+
+func (f *file) report(err error) {
+	if err != nil {
+		f.onError(fmt.Errorf("%s: %w", f.path, err))
 	}
 }
 
@@ -63,10 +73,13 @@ func (s *Store) second(after time.Duration) uint32 {
 
 // takeFile locks the file, and has it read if it exists. If it is another
 // process's or another program's, the store leaves it alone.
-func (s *Store) takeFile(read func(*io.SectionReader) error) {
+func (s *Store) takeFile(read func(*io.SectionReader) error) error {
 	f := &s.file
 	if f.path == "" {
-		return
+		return nil
+	}
+	if info, err := os.Stat(f.path); err == nil && !info.Mode().IsRegular() {
+		return errors.New("it is a directory or a device, so counters are neither read nor saved")
 	}
 	// The lock is a file of its own, because saving replaces the other.
 	lock, locked := flock.New(f.path+".lock"), false
@@ -85,11 +98,12 @@ func (s *Store) takeFile(read func(*io.SectionReader) error) {
 		f.lock = lock
 	case errors.Is(err, errTorn):
 		f.lock, f.behind = lock, true
-		f.onError(fmt.Errorf("%s: %w, so its counters are lost", f.path, err))
+		return fmt.Errorf("%w, so its counters are lost, and the next save replaces it", err)
 	default:
 		_ = lock.Unlock() // it may not be held
-		f.onError(fmt.Errorf("%s: %w, so counters are neither read nor saved", f.path, err))
+		return fmt.Errorf("%w, so counters start from zero, and are not saved while that lasts", err)
 	}
+	return nil
 }
 
 func readFile(path string, read func(*io.SectionReader) error) error {
@@ -99,8 +113,6 @@ func readFile(path string, read func(*io.SectionReader) error) error {
 		return nil
 	case err != nil:
 		return err
-	case !info.Mode().IsRegular():
-		return errForeign
 	}
 	saved, err := os.Open(path)
 	if err != nil {
@@ -127,6 +139,10 @@ func (s *Store) saveRegularly(ctx context.Context) {
 			return
 		case <-ticker.C:
 			s.file.mu.Lock()
+			if s.file.lock == nil && s.file.started { // its user may have been this process's predecessor
+				_ = s.takeFile(check) // the first error has been reported
+				s.file.behind = true
+			}
 			s.save(saveInterval)
 			s.file.mu.Unlock()
 		}
@@ -141,7 +157,7 @@ func (s *Store) save(outlast time.Duration) {
 	}
 	err := replaceFile(f.path, func(to io.Writer) error { return s.encode(to, second) })
 	if err != nil && !f.failing {
-		f.onError(fmt.Errorf("%s: counters are not saved: %w", f.path, err))
+		f.report(fmt.Errorf("counters are not saved: %w", err))
 	}
 	f.behind, f.failing = err != nil, err != nil
 }

@@ -228,8 +228,30 @@ func TestFileCanMove(t *testing.T) {
 	m, claim := newMachine(t), policy(t, engine.PolicyConfig{Limit: 5, Window: time.Hour}).Claim("key", 1)
 	s := m.start()
 	take(s, claim)
+	testenv.Check(t, s.Close())
+	s, old := m.start(), m.path
+	s.Start()
 	m.path += "-moved"
 	s.SetFile(m.path)
 	testenv.Check(t, s.Close())
+	_, err := os.Stat(old)
+	testenv.Equal(t, "the old file is gone", errors.Is(err, os.ErrNotExist), true)
 	testenv.Equal(t, "used", take(m.start(), claim).Used, 2)
+}
+
+func TestSuccessorTakesTheFileOver(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m, claim := newMachine(t), policy(t, engine.PolicyConfig{Limit: 5, Window: time.Hour}).Claim("key", 1)
+		old, successor := m.start(), m.start()
+		take(old, claim)
+		for range 3 {
+			take(successor, claim)
+			time.Sleep(saveInterval)
+		}
+		testenv.Check(t, old.Close())
+		time.Sleep(saveInterval + time.Second)
+		testenv.Check(t, successor.Close())
+		testenv.Equal(t, "used", take(m.start(), claim).Used, 4)
+		testenv.Equal(t, "problems", len(m.problems), 1)
+	})
 }
