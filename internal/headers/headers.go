@@ -61,6 +61,9 @@ func Parse(names []string) (sets Sets, err error) {
 // HasDraft reports whether one of the IETF sets is chosen.
 func (s Sets) HasDraft() bool { return s&(draft11|draft12) != 0 }
 
+// HasReset reports whether X-RateLimit-Reset is chosen.
+func (s Sets) HasReset() bool { return s&reset != 0 }
+
 // Quota is one rule's decision on a request.
 type Quota struct {
 	Name     string
@@ -116,7 +119,8 @@ func tightest(quotas []Quota) *engine.Decision {
 }
 
 // Write adds the sets to a response, and Retry-After if it is a refusal.
-func (s Sets) Write(h http.Header, quotas []Quota, clock engine.Clock) {
+// decided is when the quotas were read, which only [Sets.HasReset] needs.
+func (s Sets) Write(h http.Header, quotas []Quota, decided time.Time) {
 	if len(quotas) == 0 {
 		return
 	}
@@ -125,7 +129,7 @@ func (s Sets) Write(h http.Header, quotas []Quota, clock engine.Clock) {
 		h["Retry-After"] = []string{strconv.FormatInt(Seconds(tightest.RetryAfter), 10)}
 	}
 	if s&standard != 0 && oursAreTighter(h, tightest.Remaining) {
-		s.writeXFields(h, tightest, clock)
+		s.writeXFields(h, tightest, decided)
 	}
 	if s.HasDraft() {
 		s.writeDraft(h, quotas)
@@ -153,10 +157,11 @@ func oursAreTighter(h http.Header, remaining int64) bool {
 	return false
 }
 
-func (s Sets) writeXFields(h http.Header, d *engine.Decision, clock engine.Clock) {
+func (s Sets) writeXFields(h http.Header, d *engine.Decision, decided time.Time) {
 	numbers := []int64{d.Limit, d.Remaining, Seconds(d.ResetAfter), 0}[:3]
 	if s&reset != 0 {
-		numbers = append(numbers, clock.Now().Add(d.ResetAfter+time.Second-1).Unix())
+		// Clocks differ a little, which must not round a window's end up to the next second.
+		numbers = append(numbers, decided.Add(d.ResetAfter+time.Second-2*time.Millisecond).Unix())
 	}
 	// One string and one slice serve all the fields.
 	var ends [len(xFields) + 1]int

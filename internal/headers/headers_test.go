@@ -50,7 +50,7 @@ func TestWrite(t *testing.T) {
 		if test.upstream != nil {
 			header = test.upstream
 		}
-		sets.Write(header, test.quotas, new(storetest.Clock))
+		sets.Write(header, test.quotas, storetest.Epoch)
 		var text strings.Builder
 		testenv.Check(t, header.Write(&text))
 		testenv.Equal(t, name, strings.NewReplacer("X-Ratelimit-", "", "\r\n", "; ").Replace(strings.TrimSpace(text.String())), test.want)

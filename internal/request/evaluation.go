@@ -24,6 +24,7 @@ type evaluation struct {
 	body    *earlyBody  // nil unless the request has waited
 	earlier *evaluation // of the same request
 
+	decided     int64 // in Unix microseconds, if a header needs it
 	outcome     engine.Outcome
 	preflight   bool
 	returned    bool  // the next handler did, and did not panic
@@ -99,6 +100,9 @@ func (e *evaluation) addCharge(rule *rules.Rule, claim *engine.Claim) {
 // decide charges all the rules or none, and holds the costs that stay open.
 func (e *evaluation) decide(r *http.Request) {
 	ctx := r.Context()
+	if e.handler.Headers.HasReset() {
+		e.decided = e.handler.Clock.Now().UnixMicro() // before the call, so that a window's end is not rounded past
+	}
 	e.outcome = e.take(r)
 	for i := range e.charges {
 		c := &e.charges[i]

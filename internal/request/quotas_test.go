@@ -1,11 +1,13 @@
 package request_test
 
 import (
+	"net/http"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/testutil/testenv"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/stores/storetest"
 )
 
 const day = 24 * time.Hour
@@ -109,4 +111,21 @@ func TestRequestWaitsForItsTurn(t *testing.T) {
 	testenv.Equal(t, "the wait of one that would be too late", number(s.expect("429", "/"), "Retry-After"), 1)
 	s.Advance(500 * time.Millisecond)
 	testenv.Equal(t, "the seconds waited", <-waited, "0.5")
+}
+
+func TestResetIsTheWindowsEndHoweverLongTheResponseTakes(t *testing.T) {
+	s := newSite(t, "ratelimit_engine 5 month {\nheaders reset\n}")
+	w := s.serve(t.Context(), func(http.ResponseWriter, *http.Request) error {
+		s.Advance(1500 * time.Millisecond)
+		return nil
+	}, "/")
+	testenv.Equal(t, "the reset", int64(number(w, "X-Ratelimit-Reset")), storetest.Epoch.Add(31*day).Unix())
+}
+
+func TestUsageShowsABan(t *testing.T) {
+	s := newSite(t, "ratelimit_engine 1 1m {\nname api\nban 1h\nusage /usage\n}")
+	s.expect("200 429", "/")
+	s.Advance(time.Minute)
+	testenv.Equal(t, "the usage", s.expect("200", "/usage").Body.String(),
+		`{"rules":[{"name":"api","limit":1,"used":0,"remaining":0,"reset_after":3540,"banned_for":3540}]}`+"\n")
 }

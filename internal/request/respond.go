@@ -92,7 +92,7 @@ func (e *evaluation) Responding(header http.Header) {
 			c.sentCost = c.rule.ResponseCost.ReadField(header) // before an outer handler can strip it
 		}
 	}
-	e.handler.Headers.Write(header, e.quotas(make([]headers.Quota, 0, 4)), e.handler.Clock)
+	e.handler.Headers.Write(header, e.quotas(make([]headers.Quota, 0, 4)), time.UnixMicro(e.decided))
 }
 
 // quotas appends the decisions that the client is told of.

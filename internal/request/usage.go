@@ -19,6 +19,7 @@ type ruleUsage struct {
 	Used       int64  `json:"used"`
 	Remaining  *int64 `json:"remaining"`
 	ResetAfter int64  `json:"reset_after"`
+	BannedFor  int64  `json:"banned_for,omitempty"`
 }
 
 func (h *Handler) isUsage(r *http.Request) bool {
@@ -62,7 +63,7 @@ func (e *evaluation) serveUsage(w http.ResponseWriter, r *http.Request) error {
 	answer := usage{Rules: []ruleUsage{}}
 	for c := range e.eachRule {
 		d := &c.decision
-		rule := ruleUsage{Name: c.rule.Name, Used: d.Used, ResetAfter: headers.Seconds(d.ResetAfter)}
+		rule := ruleUsage{Name: c.rule.Name, Used: d.Used, ResetAfter: headers.Seconds(d.ResetAfter), BannedFor: headers.Seconds(d.BannedFor)}
 		if !c.claim.Unlimited() {
 			rule.Limit, rule.Remaining = &d.Limit, &d.Remaining
 		}

@@ -27,7 +27,7 @@ func (e *evaluation) watchWaits(r *http.Request) func(position int) (ended func(
 			waited := e.handler.Clock.Now().Sub(start)
 			counts.Waiting.Add(-1)
 			counts.Waits.Observe(waited.Seconds())
-			e.state.waited += waited
+			e.state.waited, e.decided = e.state.waited+waited, e.handler.Clock.Now().UnixMicro()
 		}
 	}
 }
