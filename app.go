@@ -1,7 +1,6 @@
 package ratelimit
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -52,9 +51,6 @@ func (a *App) Provision(ctx caddy.Context) error {
 		return err
 	}
 	a.events = events.(*caddyevents.App)
-	if err := a.events.On("stopping", exitWatch{}); err != nil {
-		return err
-	}
 
 	declared := map[string]json.RawMessage{}
 	for name, raw := range a.BackendsRaw {
@@ -72,17 +68,6 @@ func (a *App) Provision(ctx caddy.Context) error {
 		}
 	}
 	return ctx.GetMetricsRegistry().Register(observe.Collector(rules.Collect))
-}
-
-// exitWatch keeps waiting requests from holding up an exit. The app's own Stop
-// could come after the HTTP app's, which waits for them.
-type exitWatch struct{}
-
-func (exitWatch) Handle(context.Context, caddy.Event) error {
-	if caddy.Exiting() {
-		backend.CloseQueues()
-	}
-	return nil
 }
 
 func (a *App) loadBackend(ctx caddy.Context, name string, raw json.RawMessage) (*backend.Backend, error) {

@@ -22,6 +22,8 @@ type Queues struct {
 	queues   map[queueID]*queue
 	arrivals uint64
 	closed   bool
+	latest   map[Fingerprint]*Policy // from Update
+	updates  uint64
 }
 
 type queueID struct {
@@ -49,6 +51,7 @@ type queue struct {
 // holds it up. The lock of its Queues guards it.
 type waiter struct {
 	arrival uint64 // 0 until it first has to wait
+	updates uint64 // that it has followed
 	wake    chan struct{}
 
 	queue   *queue
@@ -129,6 +132,34 @@ func (g *Queues) Close() {
 	}
 }
 
+// Update tells of new policies with the IDs of old ones. The requests that wait
+// go by them from now on, but those with a quota of their own keep it.
+func (g *Queues) Update(policies ...*Policy) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.latest, g.updates = map[Fingerprint]*Policy{}, g.updates+1
+	for _, p := range policies {
+		g.latest[p.fingerprint] = p
+	}
+	for _, q := range g.queues {
+		q.first().signal()
+	}
+}
+
+// follow applies an Update that has come since a waiter joined. It needs the lock.
+func (g *Queues) follow(w *waiter, claims []Claim) {
+	for i := 0; w.updates != g.updates && i < len(claims); i++ {
+		c := &claims[i]
+		if p := g.latest[c.Policy.fingerprint]; p != nil {
+			if c.Limit == c.Policy.config.Limit && c.Burst == c.Policy.capacity {
+				c.Limit, c.Burst = p.config.Limit, p.capacity
+			}
+			c.Policy = p
+		}
+	}
+	w.updates = g.updates
+}
+
 // freed wakes the first waiter for a key, some of whose units have come back.
 func (g *Queues) freed(c *Claim) {
 	if g == nil || g.waiting.Load() == 0 {
@@ -170,7 +201,7 @@ func (g *Queues) join(w *waiter, c *Claim) bool {
 	}
 	if w.arrival == 0 {
 		g.arrivals++
-		w.arrival = g.arrivals
+		w.arrival, w.updates = g.arrivals, g.updates
 	}
 	w.queue, w.units = q, c.Need()
 

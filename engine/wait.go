@@ -77,6 +77,7 @@ func (r *waitingRequest) next() (next action, blocker int) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if r.queue != nil {
+		g.follow(&r.waiter, r.claims)
 		switch now := g.clock().Now(); {
 		case g.closed, !r.hasTurn && !now.Before(r.deadline(r.blocker)):
 			return giveUp, 0

@@ -73,6 +73,11 @@ func New(scope *reload.Scope, logger *zap.Logger, name, kind string, module Modu
 // Store may be closed once the config has ended. A request needs a [Session].
 func (b *Backend) Store() engine.Store { return b.shared.open.Load().store }
 
+// UpdateQueues lets the requests that wait from an earlier config go by this one's policies.
+func (b *Backend) UpdateQueues(policies []*engine.Policy) {
+	b.shared.open.Load().queues.Update(policies...)
+}
+
 // CheckAlgorithm returns an error if the backend cannot run an algorithm.
 func (b *Backend) CheckAlgorithm(algorithm engine.Algorithm) error {
 	if module, ok := b.module.(checker); ok {

@@ -47,7 +47,7 @@ func (s *Session) Take(ctx context.Context, claims []engine.Claim, decisions []e
 	var waited *time.Duration
 	if onWait != nil {
 		waited = new(time.Duration)
-		limiter.OnWait = timed(onWait, waited)
+		limiter.OnWait = s.open.observeWaits(onWait, waited)
 	}
 	outcome, err := limiter.Take(ctx, claims, decisions)
 	inQueue := time.Duration(0)
@@ -64,9 +64,10 @@ func (s *Session) Take(ctx context.Context, claims []engine.Claim, decisions []e
 	return outcome
 }
 
-// timed adds the length of each wait to a total.
-func timed(onWait func(int) func(), total *time.Duration) func(int) func() {
+// observeWaits adds the length of each wait to a total.
+func (o *openStore) observeWaits(onWait func(int) func(), total *time.Duration) func(int) func() {
 	return func(position int) func() {
+		o.watchForExit()
 		ended, start := onWait(position), time.Now()
 		return func() {
 			*total += time.Since(start)

@@ -20,20 +20,31 @@ func init() {
 
 // openStore is a store from its opening to its closing.
 type openStore struct {
-	store  engine.Store
-	holds  engine.Holds
-	queues engine.Queues
-	close  func() // only the first call counts, and the others wait for it
+	store    engine.Store
+	holds    engine.Holds
+	queues   engine.Queues
+	watching atomic.Bool // for the exit
+	close    func()      // only the first call counts, and the others wait for it
 }
 
 // openStores has every *openStore of the process.
 var openStores sync.Map
 
-// CloseQueues refuses all requests that wait, under any config.
-func CloseQueues() {
-	for open := range openStores.Range {
-		open.(*openStore).queues.Close()
+// watchForExit refuses the requests that wait once Caddy begins to exit, since it
+// would wait for them. No hook tells of that in time: apps stop in any order, and
+// a config without a limiter may have taken over.
+func (o *openStore) watchForExit() {
+	if !o.watching.CompareAndSwap(false, true) {
+		return
 	}
+	time.AfterFunc(50*time.Millisecond, func() {
+		if caddy.Exiting() {
+			o.queues.Close()
+		}
+		if o.watching.Store(false); o.queues.Waiting() > 0 {
+			o.watchForExit()
+		}
+	})
 }
 
 // exitPatience is how long a backend that does not answer can hold up Caddy's exit.

@@ -56,6 +56,7 @@ func NewRegistry(scope *reload.Scope) *Registry {
 		Groups: map[string]*Group{}, Backends: backend.Set{}, scope: scope,
 		names: map[string]string{}, applicants: map[string]*applicant{}, tables: map[*backend.Backend]*sharedTable{},
 	}
+	scope.OnStart(r.updateQueues)
 	scope.OnStart(func() {
 		started.Lock()
 		defer started.Unlock()
@@ -67,6 +68,23 @@ func NewRegistry(scope *reload.Scope) *Registry {
 		started.registries = slices.DeleteFunc(started.registries, func(other *Registry) bool { return other == r })
 	})
 	return r
+}
+
+func (r *Registry) updateQueues() {
+	policies := map[*backend.Backend][]*engine.Policy{}
+	for _, group := range r.Groups {
+		rule := group.Rules[max(0, slices.IndexFunc(group.Rules, (*Rule).Waits))]
+		policy := rule.Policy
+		if group.member != nil {
+			policy = cmp.Or(group.member.policy.Load(), policy)
+		}
+		if !rule.Limit.Varies() && (rule.Burst == nil || !rule.Burst.Varies()) { // a fallback is no request's own limit
+			policies[group.Backend] = append(policies[group.Backend], policy)
+		}
+	}
+	for b, policies := range policies {
+		b.UpdateQueues(policies)
+	}
 }
 
 // Running returns the registry of the running config, which may be empty.

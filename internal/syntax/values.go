@@ -19,6 +19,8 @@ func Whole(option, text string) (int64, error) {
 		return int64(number), nil
 	case errors.Is(err, strconv.ErrRange):
 		return 0, Mistakef(option, "%s is too large", text)
+	case option == "limit" && Fold(text) == "unlimited":
+		return 0, Mistakef(option, "can be unlimited only as the value of a placeholder: write a number here, as in limit {quota} 100")
 	case option == "limit" && strings.Contains(text, "/"):
 		return 0, Mistakef(option, "%s is not a whole number: write the window apart, as in limit 100 and window 1m", Quote(text))
 	}

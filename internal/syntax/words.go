@@ -5,6 +5,7 @@ package syntax
 import (
 	"fmt"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -89,10 +90,13 @@ const (
 	backendHome = "a backend of the global ratelimit_engine options"
 )
 
-// foreign returns an answer to a word of another block or of mholt/caddy-ratelimit, or nil.
+// foreign returns an answer to a word of another block, of nginx or of mholt/caddy-ratelimit, or nil.
 func foreign(word string) error {
 	if home, known := homes[Fold(word)]; known {
 		return Mistakef(word, "is in the wrong place: it belongs in %s", home)
+	}
+	if slices.Contains([]string{"rate", "delay", "nodelay"}, Fold(word)) {
+		return Mistakef(word, "is a word of nginx: write limit and window with algorithm gcra, burst for the requests that pass at once, and wait to pace further ones")
 	}
 	remedy, known := foreignWords[Fold(word)]
 	if !known {

@@ -197,3 +197,21 @@ func TestPacingIsAsInNginx(t *testing.T) {
 	testenv.Equal(t, "beside nginx", ours, <-theirs)
 	testenv.Equal(t, "at once, last, and refused", [...]int{strings.Count(ours, "200@0.0"), strings.Count(ours, "200@6.0"), strings.Count(ours, "429@0.0")}, [...]int{9, 1, 4})
 }
+
+func TestWaitersFollowAReload(t *testing.T) {
+	onEachBackend(t, func(t *testing.T, start func(string) fleet) {
+		f := start("ratelimit_engine 1 30m {\nalgorithm sliding_window\nwait 1h\n}")
+		f.a.Expect("200", "/")
+		first := post(t.Context(), f.a, "")
+		awaitWaiting(t, f.a, 1)
+		second := post(t.Context(), f.a, "")
+		awaitWaiting(t, f.a, 2)
+		f.config.Site = strings.Replace(f.config.Site, "1 30m", "2 30m", 1)
+		f.a.Reload(f.config)
+		testenv.Equal(t, "the answer under a higher limit", <-first, "200 ")
+
+		f.a.Reload(config{Site: "respond ok"})
+		f.a.Stop()
+		testenv.Equal(t, "the answer at a stop, when no limiter is left", <-second, "429 ")
+	})
+}
