@@ -151,11 +151,14 @@ func (s *sharedStore) attach(b *Backend) error {
 func (s *sharedStore) detach(b *Backend) {
 	defer s.release()
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.configs = slices.DeleteFunc(s.configs, func(other *Backend) bool { return other == b }); len(s.configs) > 0 {
-		if module, ok := s.configs[0].module.(reconfigurer); ok {
-			module.Reconfigure(b.Store())
-		}
+	s.configs = slices.DeleteFunc(s.configs, func(other *Backend) bool { return other == b })
+	var left Module
+	if len(s.configs) > 0 {
+		left = s.configs[0].module
+	}
+	s.mu.Unlock() // the store may log, which takes the lock
+	if module, ok := left.(reconfigurer); ok {
+		module.Reconfigure(b.Store())
 	}
 }
 

@@ -102,3 +102,15 @@ func TestKillDuringASaveLeavesTheLastFile(t *testing.T) {
 	n.Stop()
 	testenv.Equal(t, "the draft is left", drafting(), false)
 }
+
+func TestReloadToAFileThatCannotBeUsed(t *testing.T) {
+	t.Parallel()
+	c := config{Site: "ratelimit_engine 1 366d"}
+	n := testcaddy.Start(t, c)
+	n.Expect("200", "/")
+	c.Global = persist(testenv.WriteFile(t, "notes.txt", "not ours"))
+	n.Reload(c)
+	n.Expect("429", "/")
+	n.Stop()
+	testenv.Equal(t, "lines about the file", len(n.Logged(fileProblem)), 1)
+}
