@@ -47,8 +47,8 @@ type queue struct {
 	forecast forecast // the latest
 }
 
-// waiter is one request. It stands in one queue at a time, for the claim that
-// holds it up. The lock of its Queues guards it.
+// waiter is a request's place in a queue: for the claim that holds it up, or
+// one that it only keeps, and that is never woken. The lock of its Queues guards it.
 type waiter struct {
 	arrival uint64 // 0 until it first has to wait
 	updates uint64 // that it has followed
@@ -185,9 +185,8 @@ func (g *Queues) blocker(w *waiter, claims []Claim) int {
 	return -1
 }
 
-// join moves a waiter to a claim's queue, and reports whether there was room. It needs the lock.
+// join puts a waiter in a claim's queue, and reports whether there was room. It needs the lock.
 func (g *Queues) join(w *waiter, c *Claim) bool {
-	g.leave(w)
 	id := queueOf(c)
 	q := g.queues[id]
 	if g.closed || g.waiting.Load() >= MaxWaiting || q != nil && q.waiters.Len() >= c.Policy.config.Queue {

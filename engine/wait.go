@@ -16,6 +16,17 @@ const (
 // waits reports whether a claim that does not fit can wait.
 func (c *Claim) waits() bool { return c.Policy.config.Wait > 0 && !c.DryRun && c.Need() > 0 }
 
+// unforeseeable reports whether units can come back at any moment, as slots and reservations do.
+func (c *Claim) unforeseeable() bool { return c.Policy.traits.Leases || c.Reserve }
+
+// keepsPlace reports whether a request keeps its place for one claim while it
+// waits for another. Later requests could otherwise take the units of each in
+// turn. But it must not hold other clients up for longer than one of their turns.
+func keepsPlace(left, next *Claim) bool {
+	interval := func(c *Claim) float64 { return float64(c.Need()) * float64(c.Policy.window) / float64(c.Limit) }
+	return left.Key == next.Key || left.Policy.traits.Leases == next.Policy.traits.Leases && interval(left) >= interval(next)
+}
+
 // waitingRequest is a call of [Limiter.Take] with a claim that can wait.
 type waitingRequest struct {
 	waiter
@@ -28,7 +39,9 @@ type waitingRequest struct {
 	blocker   int       // the position of the claim in whose queue it stands
 	nextAsk   time.Time // zero if it is to ask as soon as it has its turn
 	innocent  bool      // its refusal must start no ban for the claim that it has waited for
-	stopWatch func()    // from Limiter.OnWait
+	kept      []*waiter // its places in the queues of other claims, by position
+	moves     int
+	stopWatch func() // from Limiter.OnWait
 }
 
 func (l *Limiter) takeOrWait(ctx context.Context, claims []Claim, decisions []Decision) (Outcome, error) {
@@ -123,7 +136,7 @@ func (r *waitingRequest) ask(ctx context.Context) (outcome Outcome, final bool, 
 			outcome, err = r.refuse(ctx, longest, turnIn)
 			return outcome, true, err
 		}
-		if c.Policy.traits.Leases || c.Reserve {
+		if c.unforeseeable() {
 			pause = 0 // units may have come back before there was a queue to wake
 		} else {
 			r.takeSignal() // of its turn, which it has just had
@@ -155,8 +168,8 @@ func (r *waitingRequest) judge(asked time.Time) (position int, hopeless bool) {
 			continue
 		}
 		fits := asked.Add(d.RetryAfter)
-		if c.Policy.traits.Leases {
-			fits = asked.Add(1) // nobody knows when
+		if c.unforeseeable() {
+			fits = asked.Add(1)
 		}
 		if !c.waits() || d.Never || d.BannedFor > 0 || fits.After(r.deadline(i)) {
 			return i, true
@@ -204,7 +217,7 @@ func (r *waitingRequest) join(ctx context.Context, position int) (turnIn time.Du
 	}
 	r.endWatch()
 	g.mu.Lock()
-	joined, ahead := g.join(&r.waiter, c), int64(0)
+	joined, ahead := r.move(position), int64(0)
 	if q := g.queues[queueOf(c)]; !joined && q != nil {
 		ahead = q.units
 	}
@@ -217,7 +230,7 @@ func (r *waitingRequest) join(ctx context.Context, position int) (turnIn time.Du
 	// Units that are granted during the forecast would count twice, so it is then made again.
 	for ahead = g.unitsAhead(&r.waiter); !first; {
 		asked := g.clock().Now()
-		if turnIn = r.forecast(ctx, position, ahead, r.deadline(position)); !asked.Add(turnIn).After(r.deadline(position)) {
+		if turnIn = r.forecast(ctx, position, ahead, r.deadline(position)); !asked.Add(turnIn).After(r.deadline(position)) || c.unforeseeable() && turnIn != forever {
 			break
 		}
 		before := ahead
@@ -231,8 +244,27 @@ func (r *waitingRequest) join(ctx context.Context, position int) (turnIn time.Du
 	return turnIn, false
 }
 
+// move takes the request to a claim's queue, and reports whether there was room. It needs the lock.
+func (r *waitingRequest) move(position int) bool {
+	g := r.queues
+	if r.queue != nil {
+		if r.moves++; r.kept == nil {
+			r.kept = make([]*waiter, len(r.claims))
+		}
+		r.innocent = r.innocent || r.moves > 1 // it has been overtaken
+		if kept := r.kept[position]; kept != nil {
+			g.leave(kept)
+		}
+		if g.leave(&r.waiter); keepsPlace(&r.claims[r.blocker], &r.claims[position]) {
+			r.kept[r.blocker] = &waiter{arrival: r.arrival}
+			g.join(r.kept[r.blocker], &r.claims[r.blocker])
+		}
+	}
+	return g.join(&r.waiter, &r.claims[position])
+}
+
 // takeRefused asks the store for all claims, but for more of one than can ever
-// fit. So nothing is charged, and the waiters for that claim keep their units.
+// fit. So nothing stays charged, and the waiters for that claim keep their units.
 func (r *waitingRequest) takeRefused(ctx context.Context, position int) (Outcome, error) {
 	c := &r.claims[position]
 	defer func(cost int64) { c.Cost = cost }(c.Cost)
@@ -271,17 +303,15 @@ func (r *waitingRequest) refuse(ctx context.Context, position int, turnIn time.D
 // sleep waits for the request's turn, for units to come back, for the time to ask again, or for its deadline.
 func (r *waitingRequest) sleep(ctx context.Context) {
 	clock, until := r.queues.clock(), r.deadline(r.blocker)
-	if clock.Now().Before(r.nextAsk) {
-		until = r.nextAsk
+	if !r.nextAsk.IsZero() {
+		until, r.nextAsk = r.nextAsk, time.Time{}
 	}
 	defer clock.AfterFunc(until.Sub(clock.Now()), r.signal).Stop()
-	if !clock.Now().Before(until) {
-		return
-	}
-	select {
-	case <-ctx.Done():
-	case <-r.wake:
-		r.nextAsk = time.Time{}
+	if clock.Now().Before(until) {
+		select {
+		case <-ctx.Done():
+		case <-r.wake:
+		}
 	}
 }
 
@@ -311,4 +341,9 @@ func (r *waitingRequest) leave() {
 		r.queue.room = d.Remaining
 	}
 	r.queues.leave(&r.waiter)
+	for _, kept := range r.kept {
+		if kept != nil {
+			r.queues.leave(kept)
+		}
+	}
 }

@@ -305,3 +305,74 @@ func TestWaitersOnSeveralNodesNeverGoOver(t *testing.T) {
 		})
 	}
 }
+
+// hasty is a clock that moves on between any two readings.
+type hasty struct{ engine.SystemClock }
+
+func (hasty) Now() time.Time {
+	time.Sleep(time.Microsecond) // on fake time, and with one request, so no lock is held against another
+	return time.Now()
+}
+
+func TestTurnThatIsDueAtOnceIsNotMissed(t *testing.T) {
+	onTimeline(t, func(l *timeline) {
+		l.Queues.Clock = hasty{}
+		p := l.policy(engine.PolicyConfig{Algorithm: engine.GCRA{}, Limit: 1, Window: time.Millisecond, Wait: time.Minute})
+		for early := range 20 * time.Nanosecond {
+			key, start := early.String(), time.Now()
+			_, _ = l.Allow(l.Context(), p, key, 1) // the next one tells
+			time.Sleep(time.Millisecond - early*time.Microsecond)
+			d, _ := l.Allow(l.Context(), p, key, 1)
+			testenv.Equal(l, "admitted in its turn", d.Allowed && time.Since(start) < 2*time.Millisecond, true)
+		}
+	})
+}
+
+func TestRequestUnderTwoRulesIsNotStarved(t *testing.T) {
+	onTimeline(t, func(l *timeline) {
+		config := engine.PolicyConfig{Algorithm: engine.GCRA{}, Limit: 1, Window: time.Second, Wait: 10 * time.Second}
+		first := l.policy(config).Claim("key", 1)
+		config.Name = "second"
+		second := l.policy(config).Claim("other", 1)
+		for n := range 30 { // each rule's units are taken as they come, half a second apart
+			if l.send(l.Context(), "", []engine.Claim{first, second}[n%2]); n == 1 {
+				l.send(l.Context(), "both", first, second)
+			}
+			time.Sleep(500 * time.Millisecond)
+		}
+		l.requests.Wait()
+		testenv.Equal(l, "it passed soon", slices.Contains(l.ended, "both allowed 1.5s") || slices.Contains(l.ended, "both allowed 2s"), true)
+	})
+}
+
+func TestHeavyClientDoesNotSlowASharedQueue(t *testing.T) {
+	onTimeline(t, func(l *timeline) {
+		site := l.policy(engine.PolicyConfig{Name: "site", Algorithm: engine.GCRA{}, Limit: 10, Window: time.Second, Burst: 1, Wait: time.Minute}).Claim("all", 1)
+		own := l.policy(engine.PolicyConfig{Algorithm: engine.GCRA{}, Limit: 1, Window: 5 * time.Second, Wait: time.Minute})
+		for n := range 20 {
+			key := strconv.Itoa(n)
+			if n%4 == 1 {
+				key = "heavy"
+			}
+			l.send(l.Context(), key, site, own.Claim(key, 1))
+		}
+		l.requests.Wait()
+		testenv.Equal(l, "the last light client", slices.Contains(l.ended, "19 allowed 1.5s"), true)
+	})
+}
+
+func TestRequestWaitsForAReservationToBeSettled(t *testing.T) {
+	onTimeline(t, func(l *timeline) {
+		claim := l.policy(engine.PolicyConfig{Limit: 1000, Window: time.Minute, Wait: 30 * time.Second}).Claim("key", 600)
+		claim.Reserve = true
+		decisions := make([]engine.Decision, 1)
+		_, err := l.Take(l.Context(), []engine.Claim{claim}, decisions)
+		testenv.Check(l, err)
+		hold := l.Hold(claim, decisions[0])
+		l.send(l.Context(), "a", claim)
+		l.send(l.Context(), "b", claim)
+		time.Sleep(1500 * time.Millisecond)
+		testenv.Check(l, hold.Settle(l.Context(), 10))
+		l.expect("a allowed 1.5s", "b rejected 30s")
+	})
+}
