@@ -17,11 +17,14 @@ type step struct {
 }
 
 // turn orders steps. Units that are given back later must not start a ban, so
-// keys that can be banned go after those that cannot.
+// keys that can be banned go after those that cannot. Those that will or may
+// well refuse go first, so that nothing is taken in vain.
 type turn int
 
 const (
-	plainTurn turn = iota
+	refusalTurn turn = iota
+	tentativeTurn
+	plainTurn
 	banTurn
 	dryRunTurn
 )
@@ -35,9 +38,13 @@ func planSteps(claims []engine.Claim) (steps []step) {
 		s := &steps[at]
 		s.positions = append(s.positions, position)
 		switch {
-		case c.DryRun:
-		case c.Policy.Ban() > 0:
+		case c.DryRun, s.turn == refusalTurn:
+		case c.Need() > c.Burst:
+			s.turn = refusalTurn
+		case c.Policy.Ban() > 0 && !c.Tentative:
 			s.turn = banTurn
+		case c.Tentative && s.turn != banTurn:
+			s.turn = tentativeTurn
 		case s.turn == dryRunTurn:
 			s.turn = plainTurn
 		}

@@ -199,3 +199,13 @@ func TestShardedServerTooDistantForTwoKeysIsDown(t *testing.T) {
 		testenv.Equal(t, "it is still down", store.Health() != nil, true)
 	}
 }
+
+func TestClaimThatIsLikelyRefusedGoesFirstOnACluster(t *testing.T) {
+	plain, tentative, never := policy(t, engine.GCRA{}, 5).Claim("a", 1), policy(t, engine.GCRA{}, 5).Claim("b", 1), policy(t, engine.GCRA{}, 5).Claim("c", 6)
+	tentative.Tentative = true
+	var order []int
+	for _, step := range planSteps([]engine.Claim{plain, tentative, never}) {
+		order = append(order, step.positions...)
+	}
+	testenv.Equal(t, "the order", [3]int(order), [3]int{2, 1, 0})
+}
