@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
 // The most bytes that are read ahead, of one body and of all together.
@@ -78,6 +79,17 @@ func (b *earlyBody) takeRead(into []byte) int {
 	defer b.mu.Unlock()
 	n, _ := b.read.Read(into) // an empty buffer is not the end
 	return n
+}
+
+// abandon is for a refusal, which must not wait for the rest of an upload.
+func (b *earlyBody) abandon(w http.ResponseWriter) {
+	select {
+	case <-b.done:
+	default:
+		b.stop.Store(true)
+		w.Header().Set("Connection", "close")
+		_ = http.NewResponseController(w).SetReadDeadline(time.Now()) // if that fails, the read's own timeout ends it
+	}
 }
 
 // release waits for the reading, which must not outlast the handler.

@@ -71,6 +71,11 @@ func TestUsage(t *testing.T) {
 			key header Team
 			on_missing_key skip
 		}
+		rule admins {
+			match path /admin
+			key header Admin
+			on_missing_key reject
+		}
 		rule trial {
 			dry_run
 		}

@@ -24,6 +24,9 @@ var (
 
 // refuse answers a request that does not proceed.
 func (e *evaluation) refuse(w http.ResponseWriter, r *http.Request) error {
+	if e.body != nil {
+		e.body.abandon(w)
+	}
 	switch {
 	case e.outcome == engine.Refused:
 		e.Responding(w.Header())

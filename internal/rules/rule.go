@@ -103,7 +103,10 @@ func (r *Rule) AppendClaims(claims []engine.Claim, req *http.Request, replacer *
 
 // UsageClaims returns a free claim for each of a request's keys, whether or not the rule is for that request.
 func (r *Rule) UsageClaims(req *http.Request, replacer *caddy.Replacer) (claims []engine.Claim, _ error) {
-	keys, _, err := r.appendKeys(nil, req, false)
+	keys, missing, err := r.appendKeys(nil, req, false)
+	if missing && len(keys) == 0 {
+		return nil, nil
+	}
 	limit, burst := r.quotas(replacer)
 	for _, key := range keys {
 		claims = append(claims, r.claim(key, 0, limit, burst))

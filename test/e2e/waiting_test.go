@@ -215,3 +215,19 @@ func TestWaitersFollowAReload(t *testing.T) {
 		testenv.Equal(t, "the answer at a stop, when no limiter is left", <-second, "429 ")
 	})
 }
+
+func TestStalledUploadHoldsNoRefusalUp(t *testing.T) {
+	t.Parallel()
+	n := site(t, "ratelimit_engine 1 30m {\nalgorithm gcra\nwait 1h\n}")
+	n.Expect("200", "/")
+	conn, err := net.Dial("tcp", n.Addr)
+	testenv.Check(t, err)
+	defer conn.Close() //nolint:errcheck // Caddy has closed it
+	_, _ = io.WriteString(conn, "POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 900000\r\n\r\nthe start")
+	awaitWaiting(t, n, 1)
+	n.Terminate()
+	testenv.Check(t, conn.SetDeadline(time.Now().Add(10*time.Second)))
+	answer, err := io.ReadAll(conn)
+	testenv.Check(t, err)
+	contains(t, string(answer), "429 Too Many Requests", "Connection: close")
+}
