@@ -110,7 +110,7 @@ func (s *Store) survey(ctx context.Context) error {
 	}
 	reported := false
 	for _, srv := range c.allServers() {
-		if primary, err := s.primaryOf(ctx, srv.home); err == nil && primary != srv.client {
+		if primary, err := s.primaryOf(ctx, srv.home); err == nil && primary != srv.client && s.holds(ctx, primary, srv.home) {
 			c.mu.Lock()
 			delete(c.servers, srv.client)
 			c.mu.Unlock()
@@ -123,6 +123,12 @@ func (s *Store) survey(ctx context.Context) error {
 		return nil // the shard's own probe has told of it
 	}
 	return unserved
+}
+
+// holds reports whether a node itself answers for a key. Redis 8 leaves a failed
+// shard out of the slot map, and go-redis then names any node for its keys.
+func (s *Store) holds(ctx context.Context, node *goredis.Client, d digest) bool {
+	return node.MGet(ctx, string(appendKey(nil, s.options.KeyPrefix, d, probePolicy, counterPart))).Err() == nil
 }
 
 func (s *Store) refreshSlots() {

@@ -40,6 +40,7 @@ type request struct {
 	// What earlier tries have shown.
 	needsSource bool        // the server lacked the script
 	migrating   atomic.Bool // its slot is on the move
+	redirected  atomic.Bool // to another shard
 
 	readings []reading
 	err      error
@@ -60,6 +61,9 @@ func newRequest(ctx context.Context, op operation, timeout time.Duration) *reque
 	r.deadline = r.start + timeout
 	if r.migrating.Load() {
 		r.migrating.Store(false)
+	}
+	if r.redirected.Load() {
+		r.redirected.Store(false)
 	}
 	r.reopen()
 	return r

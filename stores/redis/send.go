@@ -142,6 +142,9 @@ func (s *server) conclude(c *call) bool {
 		c.requests[0].migrating.Store(true)
 		return false
 	case isMoved(err) && s.store.cluster != nil:
+		for _, r := range c.requests {
+			r.redirected.Store(true)
+		}
 		return false
 	default:
 		s.fail(c, err)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	goredis "github.com/redis/go-redis/v9"
@@ -65,9 +66,18 @@ func (s *server) do(r *request) error {
 			err = reason
 		}
 	case r.ctx.Err() == nil:
-		s.decisions.failed(err)
+		s.blame(r, err)
 	}
 	return err
+}
+
+// blame counts a failed decision against the server, unless it has only sent the
+// request on, and another shard's outage explains the failure.
+func (s *server) blame(r *request, cause error) {
+	isDown := func(other *server) bool { return other != s && other.outage.Load() != nil }
+	if !r.redirected.Load() || !slices.ContainsFunc(s.store.cluster.allServers(), isDown) {
+		s.decisions.failed(cause)
+	}
 }
 
 // explainTimeout tells a timeout that comes of load from one that comes of the server.
@@ -81,7 +91,7 @@ func (s *server) explainTimeout(r *request) error {
 	shortOfCPU := monotonic() > r.deadline+timeout/4 || s.store.cpu.starved()
 	if shortOfCPU || s.answeredSince(r.deadline-timeout/2) {
 		if !shortOfCPU && s.decisions.lastSuccess.Load() < int64(r.start-timeout) {
-			s.decisions.failed(errTimeout) // every answer comes too late
+			s.blame(r, errTimeout) // every answer comes too late
 		}
 		s.store.notice(Event{Kind: Overloaded, Server: s.name, Err: errBacklog})
 		return errBacklog
@@ -90,7 +100,7 @@ func (s *server) explainTimeout(r *request) error {
 	if cause := s.pool.lastDialError(); cause != nil {
 		err = fmt.Errorf("%w: %v", err, cause) //nolint:errorlint // the caller's context did not end
 	}
-	s.decisions.failed(err)
+	s.blame(r, err)
 	if s.batcher.swamped() {
 		// It could be either. Until the probe knows, load is the safer guess.
 		s.suspect(nil)
