@@ -55,9 +55,15 @@ func (s *Store) SetFile(path string) {
 	if f.path, f.behind = path, true; f.started {
 		f.report(s.takeFile(check))
 	}
-	if s.save(0); had && f.lock != nil && !f.failing {
+	if s.save(0); had && f.lock != nil && !f.failing && !sameFile(old, path) {
 		_ = os.Remove(old) // a later start on that path would read stale counters
 	}
+}
+
+func sameFile(a, b string) bool {
+	first, _ := os.Stat(a) // a missing file is the same as no other
+	second, _ := os.Stat(b)
+	return os.SameFile(first, second)
 }
 
 func (f *file) report(err error) {

@@ -239,6 +239,15 @@ func TestFileCanMove(t *testing.T) {
 	testenv.Equal(t, "used", take(m.start(), claim).Used, 2)
 }
 
+func TestFileCanBeRespelled(t *testing.T) {
+	m, claim := newMachine(t), policy(t, engine.PolicyConfig{Limit: 5, Window: time.Hour}).Claim("key", 1)
+	s := m.start()
+	take(s, claim)
+	s.SetFile(filepath.Dir(m.path) + "/./counters")
+	testenv.Check(t, s.Close())
+	testenv.Equal(t, "used", take(m.start(), claim).Used, 2)
+}
+
 func TestSuccessorTakesTheFileOver(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		m, claim := newMachine(t), policy(t, engine.PolicyConfig{Limit: 5, Window: time.Hour}).Claim("key", 1)
