@@ -133,7 +133,7 @@ func (g *Queues) Close() {
 }
 
 // Update tells of new policies with the IDs of old ones. The requests that wait
-// go by them from now on, but those with a quota of their own keep it.
+// go by their limits and bursts from now on, unless they have a quota of their own.
 func (g *Queues) Update(policies ...*Policy) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -150,11 +150,10 @@ func (g *Queues) Update(policies ...*Policy) {
 func (g *Queues) follow(w *waiter, claims []Claim) {
 	for i := 0; w.updates != g.updates && i < len(claims); i++ {
 		c := &claims[i]
-		if p := g.latest[c.Policy.fingerprint]; p != nil {
-			if c.Limit == c.Policy.config.Limit && c.Burst == c.Policy.capacity {
-				c.Limit, c.Burst = p.config.Limit, p.capacity
-			}
-			c.Policy = p
+		if p := g.latest[c.Policy.fingerprint]; p != nil && c.Limit == c.Policy.config.Limit && c.Burst == c.Policy.capacity {
+			updated := *c.Policy // all else stays, so that the request keeps its time to wait
+			updated.config.Limit, updated.config.Burst, updated.capacity = p.config.Limit, p.config.Burst, p.capacity
+			c.Policy, c.Limit, c.Burst = &updated, p.config.Limit, p.capacity
 		}
 	}
 	w.updates = g.updates

@@ -376,3 +376,19 @@ func TestRequestWaitsForAReservationToBeSettled(t *testing.T) {
 		l.expect("a allowed 1.5s", "b rejected 30s")
 	})
 }
+
+func TestWaitersTakeANewLimitAndKeepTheirWait(t *testing.T) {
+	onTimeline(t, func(l *timeline) {
+		config := engine.PolicyConfig{Limit: 1, Window: 10 * time.Second, Wait: time.Minute}
+		claim := l.policy(config).Claim("key", 1)
+		for _, name := range []string{"a", "b", "c", "d", "e"} {
+			l.send(l.Context(), name, claim)
+		}
+		for config.Wait = 0; config.Limit < 3; {
+			config.Limit++
+			time.Sleep(100 * time.Millisecond)
+			l.Queues.Update(l.policy(config))
+		}
+		l.expect("a allowed 0s", "b allowed 100ms", "c allowed 200ms", "d allowed 10s", "e allowed 10s")
+	})
+}

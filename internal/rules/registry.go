@@ -73,7 +73,7 @@ func NewRegistry(scope *reload.Scope) *Registry {
 func (r *Registry) updateQueues() {
 	policies := map[*backend.Backend][]*engine.Policy{}
 	for _, group := range r.Groups {
-		rule := group.Rules[max(0, slices.IndexFunc(group.Rules, (*Rule).Waits))]
+		rule := group.Rules[0]
 		policy := rule.Policy
 		if group.member != nil {
 			policy = cmp.Or(group.member.policy.Load(), policy)
