@@ -90,16 +90,11 @@ func (s Setting) MarshalJSON() ([]byte, error) {
 
 // UnmarshalJSON implements json.Unmarshaler.
 func (s *Setting) UnmarshalJSON(data []byte) error {
-	var object struct {
-		Placeholder string
-		Fallback    json.RawMessage
-	}
-	if data[0] != '{' {
-		object.Placeholder = syntax.Text(data)
-	} else if err := syntax.Object(data, &object); err != nil {
+	first, fallback, err := decodeWithFallback[json.RawMessage](data)
+	if err != nil {
 		return err
 	}
-	parsed, err := parseSetting("timezone or reset_day", object.Placeholder, syntax.Text(object.Fallback))
+	parsed, err := parseSetting("timezone or reset_day", first, syntax.Text(fallback))
 	if err == nil {
 		*s = *parsed
 	}

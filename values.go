@@ -72,20 +72,28 @@ func (q Quota) MarshalJSON() ([]byte, error) {
 
 // UnmarshalJSON implements json.Unmarshaler.
 func (q *Quota) UnmarshalJSON(data []byte) error {
-	var object struct {
-		Placeholder string
-		Fallback    json.Number
-	}
-	if data[0] != '{' {
-		object.Placeholder = syntax.Text(data)
-	} else if err := syntax.Object(data, &object); err != nil {
+	first, fallback, err := decodeWithFallback[json.Number](data)
+	if err != nil {
 		return err
 	}
-	parsed, err := parseQuota("limit", object.Placeholder, string(object.Fallback))
+	parsed, err := parseQuota("limit", first, string(fallback))
 	if err == nil {
 		*q = *parsed
 	}
 	return syntax.Rename(err, "limit or burst")
+}
+
+// decodeWithFallback reads a bare value, or an object with a placeholder and its fallback.
+func decodeWithFallback[T json.Number | json.RawMessage](data []byte) (first string, fallback T, err error) {
+	if data[0] != '{' {
+		return syntax.Text(data), fallback, nil
+	}
+	var object struct {
+		Placeholder string
+		Fallback    T
+	}
+	err = syntax.Object(data, &object)
+	return object.Placeholder, object.Fallback, err
 }
 
 // Amount is a cost. In JSON it is a number, or a string that is one placeholder.
