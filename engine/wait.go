@@ -14,7 +14,7 @@ const (
 )
 
 // waits reports whether a claim that does not fit can wait.
-func (c *Claim) waits() bool { return c.Policy.config.Wait > 0 && !c.DryRun && c.Need() > 0 }
+func (c *Claim) waits() bool { return c.Policy.Waits() && !c.DryRun && c.Need() > 0 }
 
 // unforeseeable reports whether units can come back at any moment, as slots and reservations do.
 func (c *Claim) unforeseeable() bool { return c.Policy.traits.Leases || c.Reserve }
@@ -30,7 +30,7 @@ func keepsPlace(left, next *Claim) bool {
 // waitingRequest is a call of [Limiter.Take] with a claim that can wait.
 type waitingRequest struct {
 	waiter
-	limiter   *Limiter
+	limiter   Limiter // a copy, so that a caller's own can stay on its stack
 	queues    *Queues
 	claims    []Claim // a copy, in which those that can wait are tentative
 	decisions []Decision
@@ -45,8 +45,7 @@ type waitingRequest struct {
 }
 
 func (l *Limiter) takeOrWait(ctx context.Context, claims []Claim, decisions []Decision) (Outcome, error) {
-	limiter := *l // so that a caller's own can stay on its stack
-	r := &waitingRequest{limiter: &limiter, queues: l.Queues, claims: slices.Clone(claims), decisions: decisions, start: l.Queues.clock().Now()}
+	r := &waitingRequest{limiter: *l, queues: l.Queues, claims: slices.Clone(claims), decisions: decisions, start: l.Queues.clock().Now()}
 	for i := range r.claims {
 		r.claims[i].Tentative, r.innocent = claims[i].Tentative || claims[i].waits(), r.innocent || claims[i].Tentative
 	}
