@@ -109,7 +109,7 @@ func (h *Handler) comesTooEarly(wanted func(*Handler) bool, foundLater, ended bo
 		return !wanted(parent) && parent.comesTooEarly(wanted, foundLater, ended || h.route.terminal, append(way, l))
 	})
 	if len(l.parents) == 0 && foundLater {
-		tooEarly = !l.errors || !l.server.main.holds(wanted, map[*list]bool{})
+		tooEarly = !l.isErrorRoutes() || !l.server.main.holds(wanted, map[*list]bool{})
 	}
 	return tooEarly && !h.inList(earlier, wanted)
 }
@@ -117,7 +117,7 @@ func (h *Handler) comesTooEarly(wanted func(*Handler) bool, foundLater, ended bo
 // follows reports whether a request can meet a wanted handler before this one.
 func (h *Handler) follows(wanted func(*Handler) bool, left map[*list]bool) bool {
 	l := h.route.list
-	if h.inList(earlier, wanted) || l.errors && l.server.main.holds(wanted, map[*list]bool{}) {
+	if h.inList(earlier, wanted) || l.isErrorRoutes() && l.server.main.holds(wanted, map[*list]bool{}) {
 		return true
 	}
 	repeated := left[l]

@@ -55,7 +55,7 @@ func (h *Handler) ExcludesGET(path string) bool {
 // Describe returns the conditions under which a request reaches the handler, but for its host.
 func (h *Handler) Describe() (conditions []string) {
 	for _, r := range slices.Backward(h.enclosing()) {
-		if r.list.errors {
+		if r.list.isErrorRoutes() {
 			conditions = append(conditions, "handle_errors")
 		}
 		if text := Describe(r.matchers, "host"); text != "" {

@@ -33,8 +33,10 @@ func patterns(sets caddyhttp.RawMatcherSets, kind string) (all []string) {
 			return nil
 		}
 		for _, pattern := range these {
-			if ascii, err := idna.ToASCII(pattern); kind == "host" && err == nil {
-				pattern = ascii // as Caddy spells it once the matcher has loaded
+			if kind == "host" {
+				if ascii, err := idna.ToASCII(pattern); err == nil {
+					pattern = ascii // as Caddy spells it once the matcher has loaded
+				}
 			}
 			all = append(all, strings.ToLower(pattern))
 		}

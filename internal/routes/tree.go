@@ -72,8 +72,9 @@ type list struct {
 
 	parents []*Handler // the one that holds it, or those that invoke it
 	name    string     // of a named route
-	errors  bool       // it is the server's error routes
 }
+
+func (l *list) isErrorRoutes() bool { return l == l.server.errors }
 
 type server struct {
 	*caddyhttp.Server
@@ -97,7 +98,6 @@ func Load(ctx caddy.Context) *Tree {
 		s.main = t.addList(s, s.Routes)
 		if s.Errors != nil {
 			s.errors = t.addList(s, s.Errors.Routes)
-			s.errors.errors = true
 		}
 		named := map[string]*list{}
 		for _, name := range slices.Sorted(maps.Keys(s.NamedRoutes)) {
