@@ -224,7 +224,7 @@ func inheritIf[T any](condition bool, option *T, value T) {
 	}
 }
 
-// checkInherited fails on a default that no rule block's algorithm takes.
+// checkInherited fails on a default that no rule block takes.
 func (r *writtenRule) checkInherited(blocks []*writtenRule) error {
 	for _, option := range []string{"window", "timezone", "reset_day", "queue", "burst", "response_cost", "ban", "prefetch"} {
 		has := func(block *writtenRule) bool { _, has := block.lines[option]; return has }

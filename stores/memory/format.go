@@ -93,7 +93,7 @@ type entryCopy struct {
 	log      []engine.LogEntry
 }
 
-// saveStep is so few entries that a request which meets the lock does not even go to sleep.
+// saveStep is how many entries a save copies before it lets requests have the lock.
 const saveStep = 32
 
 func (e *encoder) addShard(s *shard) {
