@@ -95,6 +95,9 @@ func parseDirective(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error)
 	if slices.ContainsFunc(routes.InputsOf(matcherSet), func(name string) bool { return strings.HasPrefix(name, placeholder.JWT) }) {
 		return nil, h.Err("the directive's matcher runs before the token is read, so its claims are empty: move the matcher into a match block")
 	}
+	if slices.ContainsFunc(routes.InputsOf(matcherSet), func(name string) bool { return strings.HasPrefix(name, placeholder.Body) }) {
+		return nil, h.Err("the directive's matcher runs before the body is read, so its fields are empty: move the matcher into a match block")
+	}
 	dir := &directive{helper: h}
 	if err := dir.read(h.Dispenser); err != nil {
 		return nil, err
@@ -115,6 +118,7 @@ func (dir *directive) read(d *caddyfile.Dispenser) (err error) {
 		"exempt":      syntax.Arguments(&h.Exempt),
 		"client_ip":   syntax.String(&h.ClientIP),
 		"reject_body": syntax.String(&h.RejectBody),
+		"max_body":    syntax.Value(&h.MaxBody, syntax.ParseBytes),
 		"log_key":     syntax.Flag(&h.LogKey),
 		"usage":       syntax.String(&h.Usage),
 		"jwt":         dir.readJWT,

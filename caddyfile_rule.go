@@ -98,7 +98,7 @@ func readSetting(target **Setting) syntax.Parser {
 
 func (r *writtenRule) readCost(option string, h httpcaddyfile.Helper) error {
 	cost := Cost{Amount: new(Amount)}
-	if h.CountRemainingArgs() > 1 {
+	if words := remainingWords(h.Dispenser); len(words) > 1 && syntax.Fold(words[0]) != "tokens" {
 		matcherSet, isMatcher, err := h.MatcherToken()
 		if err != nil {
 			return err
@@ -111,16 +111,31 @@ func (r *writtenRule) readCost(option string, h httpcaddyfile.Helper) error {
 		}
 	}
 	r.Cost = append(r.Cost, cost)
-	return syntax.Value(cost.Amount, parseAmount)(option, h.Dispenser)
+	amount, rest, err := readAmount(option, h.RemainingArgs())
+	for range rest {
+		h.Prev() // the caller says that they are too many
+	}
+	*cost.Amount = amount
+	return err
+}
+
+// remainingWords returns the arguments that are left, and does not consume them.
+func remainingWords(d *caddyfile.Dispenser) []string {
+	words := d.RemainingArgs()
+	for range words {
+		d.Prev()
+	}
+	return words
 }
 
 func (r *writtenRule) readResponseCost(option string, d *caddyfile.Dispenser) error {
-	r.ResponseCost = &ResponseCost{Amount: new(Amount)}
-	if err := syntax.Value(r.ResponseCost.Amount, parseAmount)(option, d); err != nil {
+	amount, statuses, err := readAmount(option, d.RemainingArgs())
+	if err != nil {
 		return err
 	}
-	for d.NextArg() {
-		status, err := parseStatus(d.Val())
+	r.ResponseCost = &ResponseCost{Amount: &amount}
+	for _, word := range statuses {
+		status, err := parseStatus(word)
 		if err != nil {
 			return err
 		}

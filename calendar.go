@@ -90,11 +90,11 @@ func (s Setting) MarshalJSON() ([]byte, error) {
 
 // UnmarshalJSON implements json.Unmarshaler.
 func (s *Setting) UnmarshalJSON(data []byte) error {
-	first, fallback, err := decodeWithFallback[json.RawMessage](data)
+	first, fallback, err := decodeWithFallback(data)
 	if err != nil {
 		return err
 	}
-	parsed, err := parseSetting("timezone or reset_day", first, syntax.Text(fallback))
+	parsed, err := parseSetting("timezone or reset_day", first, fallback)
 	if err == nil {
 		*s = *parsed
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/meter"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/placeholder"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/routes"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/rules"
@@ -43,7 +44,7 @@ func (r *Rule) compile(ctx *caddy.Context, hasJWT bool) (*rules.Rule, error) {
 		return nil, syntax.Mistakef("name", "must be 1 to 64 letters, digits and _-.:/ such as api; to limit by a placeholder, put it in key")
 	}
 	c := &ruleCompiler{ctx: ctx, config: r, rule: rules.Rule{Name: r.Name, DryRun: r.DryRun}}
-	for _, step := range []func() error{c.policy, c.costs, c.responseCost, c.keys} {
+	for _, step := range []func() error{c.policy, c.responseCost, c.costs, c.keys} {
 		if err := step(); err != nil {
 			return nil, err
 		}
@@ -104,7 +105,7 @@ func (c *ruleCompiler) quota(option string, q *Quota) (rules.Value, error) {
 	if q.Placeholder == "" && q.Units == 0 {
 		return rules.Value{}, syntax.Mistakef(option, "must be from 1 to %d, not 0", int64(engine.MaxUnits))
 	}
-	return c.value(option, &Amount{q.Units, q.Placeholder})
+	return c.value(option, &Amount{Units: q.Units, Placeholder: q.Placeholder})
 }
 
 func (c *ruleCompiler) value(option string, a *Amount) (v rules.Value, err error) {
@@ -134,6 +135,9 @@ func (c *ruleCompiler) costs() (err error) {
 		if cost.Value, err = c.value("cost", config.Amount); err != nil {
 			return err
 		}
+		if cost.Estimate, err = c.estimate(config.Amount); err != nil {
+			return err
+		}
 		switch isDefault := len(config.MatcherSetsRaw) == 0; {
 		case cost.Units > c.capacity().Units && !c.capacity().Varies():
 			return syntax.Mistakef("cost", "%d can never fit in %d units: lower it, or raise the limit or the burst", cost.Units, c.capacity().Units)
@@ -149,6 +153,18 @@ func (c *ruleCompiler) costs() (err error) {
 	return nil
 }
 
+// estimate returns the tokens that a cost stands for, if any. Plain "tokens" follows response_cost.
+func (c *ruleCompiler) estimate(a *Amount) (meter.Kind, error) {
+	source, _, err := meter.Parse(strings.Fields(a.Meter))
+	switch final := c.rule.ResponseCost; {
+	case err != nil || source.Kind&^meter.Tokens != 0:
+		return 0, syntax.Mistakef("cost", "%s is known only from the response: write response_cost %[1]s", a.Meter)
+	case source.Kind == meter.Tokens && final != nil && final.Source.Kind&meter.Tokens != 0:
+		return final.Source.Kind, nil
+	}
+	return source.Kind, nil
+}
+
 func (c *ruleCompiler) responseCost() error {
 	config := c.config.ResponseCost
 	if config == nil {
@@ -161,10 +177,14 @@ func (c *ruleCompiler) responseCost() error {
 		return syntax.Mistakef("prefetch", "does not apply with response_cost, which settles each request in the backend: remove one of them")
 	}
 	value, err := c.value("response_cost", config.Amount)
+	if err != nil {
+		return err
+	}
+	source, _, err := meter.Parse(strings.Fields(config.Amount.Meter))
 	if units := value.Units; units > c.capacity().Units && units%100 != 0 && http.StatusText(int(min(units, 1000))) != "" {
 		return syntax.Mistakef("response_cost", "%d is over the limit and looks like a status: the cost comes first, as in response_cost 1 %[1]d", units)
 	}
-	c.rule.ResponseCost = &rules.ResponseCost{Value: value, Field: placeholder.ResponseField(value.Placeholder)}
+	c.rule.ResponseCost = &rules.ResponseCost{Value: value, Source: source, Field: placeholder.ResponseField(value.Placeholder)}
 	for _, status := range config.Status {
 		c.rule.ResponseCost.Statuses = append(c.rule.ResponseCost.Statuses, int(status))
 	}
@@ -240,6 +260,12 @@ func checkInput(in rules.Input, at *routes.Handler) error {
 	if !in.Guessed && !at.IsMapped(in.Placeholder) {
 		if meant := placeholder.NearMiss(in.Placeholder); meant != "" {
 			return fmt.Errorf("reads {%s}, which Caddy does not have and no map sets: write %s", in.Placeholder, meant)
+		}
+	}
+	for _, name := range at.Sources(in.Placeholder) {
+		isEarly := in.Option == ownMatcher || strings.HasPrefix(in.Placeholder, "http.vars.")
+		if isEarly && strings.HasPrefix(name, placeholder.Body) && !at.IsMapped(name) && !at.FollowsLimiter() {
+			return fmt.Errorf("gets {%s} from before the body is read, so it is empty: use it in a rule's own options, directly or through map", name)
 		}
 	}
 	if in.Option == "response_cost" {

@@ -21,6 +21,7 @@ import (
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
 	_ "github.com/ratelimit-engine/caddy-ratelimit-engine/internal/admin" // the endpoints and the command
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/backend"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/body"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/client"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/field"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/headers"
@@ -53,9 +54,11 @@ func init() {
 // `{http.ratelimit.remaining}` | The units left
 // `{http.ratelimit.reset_after}` | Seconds until the client has its whole limit again
 // `{http.ratelimit.retry_after}` | Seconds until a refused request would pass
+// `{http.ratelimit.cost}` | What the request has cost, which is final once its response has ended
 // `{http.ratelimit.outcome}` | `allowed`, `rejected`, `dry_run` or `failed`
 // `{http.ratelimit.rules.<name>.*}` | Each of those for one rule
 // `{http.ratelimit.waited}` | Seconds that the request has waited for its turn
+// `{body.<path>}` | A field of the request's body, once a rule has read that
 type Handler struct {
 	// The limits, from 1 to 64. A request is charged to all that apply to it,
 	// or to none.
@@ -84,9 +87,14 @@ type Handler struct {
 	// outer proxies are not listed.
 	ClientIP string `json:"client_ip,omitempty"`
 
-	// With `problem`, the 400, the 429 and the 503 are written as RFC 9457 JSON,
-	// and do not go through the error routes.
+	// The body of refusals and errors: `problem` for RFC 9457 JSON, or `llm` for
+	// what OpenAI's and Anthropic's SDKs read. With either, they do not go through
+	// the error routes.
 	RejectBody string `json:"reject_body,omitempty"`
+
+	// The largest request body that a rule reads, up to 128 MiB. A larger one is
+	// a 413. Default: 32 MB.
+	MaxBody Bytes `json:"max_body,omitempty"`
 
 	// Put the key itself in refusal logs and events. It may be a secret.
 	LogKey bool `json:"log_key,omitempty"`
@@ -162,7 +170,27 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 			compiled.Clients.Logger = logger
 		}
 	}
+	h.provisionBodies(at)
 	return nil
+}
+
+// provisionBodies finds out what the rules need of the bodies of requests and responses.
+func (h *Handler) provisionBodies(at *routes.Handler) {
+	sources, paths := func(name string) []string { return []string{name} }, []string(nil)
+	if at != nil {
+		sources, paths = at.Sources, slices.Clone(at.BodyPaths())
+	}
+	reads := at == nil // a map may then be out of sight
+	for _, rule := range h.compiled.Rules {
+		rule.NoteBodyUse(sources)
+		reads, paths = reads || rule.Body.Any, append(paths, rule.Body.Paths...)
+		if rule.ResponseCost != nil && at != nil && h.compiled.Surroundings.LogFields == nil {
+			h.compiled.Surroundings.LogFields = at.LogFields()
+		}
+	}
+	if reads {
+		h.compiled.Bodies = &request.Bodies{Max: int64(cmp.Or(h.MaxBody, body.DefaultMax)), Logger: h.compiled.Log.Logger, Fields: body.NewFields(paths...)}
+	}
 }
 
 // hasConfig reports whether the handler, which is not provisioned yet, was decoded from some JSON.
@@ -216,14 +244,19 @@ func (h *Handler) compile(ctx *caddy.Context) (*request.Handler, error) {
 
 var failurePolicies = map[string]engine.FailurePolicy{"open": engine.FailOpen, "closed": engine.FailClosed, "local": engine.FailLocal}
 
+var rejectBodies = map[string]headers.BodyWriter{"problem": headers.WriteProblem, "llm": headers.WriteModelError}
+
 func (h *Handler) compileOptions(compiled *request.Handler) error {
 	var known bool
 	if compiled.Backend.OnFailure, known = failurePolicies[strings.TrimPrefix(syntax.Fold(cmp.Or(h.OnFailure, "local")), "fail")]; !known {
 		return syntax.Mistakef("on_failure", "%q is unknown: write open, closed or local", h.OnFailure)
 	}
-	body, err := syntax.Choose("reject_body", cmp.Or(h.RejectBody, "none"), "problem", "none")
-	if compiled.WriteProblem = body == "problem"; err != nil {
+	kind, err := syntax.Choose("reject_body", cmp.Or(h.RejectBody, "none"), "problem", "llm", "none")
+	if compiled.RejectBody = rejectBodies[kind]; err != nil {
 		return err
+	}
+	if h.MaxBody < 0 || h.MaxBody > body.LargestMax {
+		return syntax.Mistakef("max_body", "must be from 1 to %d (128MiB), not %d", body.LargestMax, h.MaxBody)
 	}
 	address, err := syntax.Choose("client_ip", cmp.Or(h.ClientIP, "untrusted"), "untrusted", "caddy")
 	if compiled.Clients.UseCaddys = address == "caddy"; err != nil {

@@ -1,12 +1,15 @@
 package ratelimit
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"strings"
+	"unicode"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/meter"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/syntax"
 )
 
@@ -16,6 +19,9 @@ type (
 
 	// Duration is a string such as "500ms", "1m" or "7d", or a number of nanoseconds.
 	Duration = syntax.Duration
+
+	// Bytes is a number of bytes, or a string such as "32MB".
+	Bytes = syntax.Bytes
 )
 
 // Keys are the JSON of a rule's key resolvers. One will do for a list of one,
@@ -35,8 +41,8 @@ func (k *Keys) UnmarshalJSON(data []byte) (err error) {
 	return err
 }
 
-// Quota is a limit or a burst. In JSON it is a number, or an object with a
-// placeholder that gives the figure for each request.
+// Quota is a limit or a burst. In JSON it is a number, a size such as "10GB", or
+// an object with a placeholder that gives the figure for each request.
 type Quota struct {
 	// One placeholder, such as `{quota}`. A value of 0 refuses the request, and
 	// under a limit of `unlimited` it is counted and never refused.
@@ -57,7 +63,7 @@ func parseQuota(option, first, fallback string) (q *Quota, err error) {
 		}
 		q.Placeholder, first = first, fallback
 	}
-	q.Units, err = syntax.Whole(option, first)
+	q.Units, err = syntax.Units(option, first)
 	return q, err
 }
 
@@ -72,11 +78,11 @@ func (q Quota) MarshalJSON() ([]byte, error) {
 
 // UnmarshalJSON implements json.Unmarshaler.
 func (q *Quota) UnmarshalJSON(data []byte) error {
-	first, fallback, err := decodeWithFallback[json.Number](data)
+	first, fallback, err := decodeWithFallback(data)
 	if err != nil {
 		return err
 	}
-	parsed, err := parseQuota("limit", first, string(fallback))
+	parsed, err := parseQuota("limit", first, fallback)
 	if err == nil {
 		*q = *parsed
 	}
@@ -84,43 +90,59 @@ func (q *Quota) UnmarshalJSON(data []byte) error {
 }
 
 // decodeWithFallback reads a bare value, or an object with a placeholder and its fallback.
-func decodeWithFallback[T json.Number | json.RawMessage](data []byte) (first string, fallback T, err error) {
+func decodeWithFallback(data []byte) (first, fallback string, err error) {
 	if data[0] != '{' {
 		return syntax.Text(data), fallback, nil
 	}
 	var object struct {
 		Placeholder string
-		Fallback    T
+		Fallback    json.RawMessage
 	}
 	err = syntax.Object(data, &object)
-	return object.Placeholder, object.Fallback, err
+	return object.Placeholder, syntax.Text(object.Fallback), err
 }
 
-// Amount is a cost. In JSON it is a number, or a string that is one placeholder.
+// Amount is a cost. In JSON it is a number, or a string: one placeholder, or the
+// words of the Caddyfile, such as "tokens", "bytes" or "json extensions.cost".
 type Amount struct {
 	Units       int64
 	Placeholder string
+	Meter       string
 }
 
-func parseAmount(option, text string) (a Amount, err error) {
-	if strings.Contains(text, "{") {
-		return Amount{Placeholder: text}, nil
+// readAmount returns the amount that some words begin with, and the words after it.
+func readAmount(option string, words []string) (a Amount, rest []string, err error) {
+	source, rest, err := meter.Parse(words)
+	switch {
+	case err != nil:
+		return a, nil, syntax.Mistakef(option, "%v", err)
+	case source.Kind != 0:
+		return Amount{Meter: source.String()}, rest, nil
+	case len(words) == 0 || words[0] == "":
+		return a, nil, syntax.Mistakef(option, "needs a value")
+	case strings.Contains(words[0], "{"):
+		return Amount{Placeholder: words[0]}, words[1:], nil
+	case option == "response_cost" && unicode.IsLetter(rune(words[0][0])):
+		return a, nil, syntax.Mistakef(option, "%s is unknown: write a number, a placeholder, tokens, bytes or json <path>", syntax.Quote(words[0]))
 	}
-	a.Units, err = syntax.Whole(option, text)
-	return a, err
+	a.Units, err = syntax.Units(option, words[0])
+	return a, words[1:], err
 }
 
 // MarshalJSON implements json.Marshaler.
 func (a Amount) MarshalJSON() ([]byte, error) {
-	if a.Placeholder != "" {
-		return json.Marshal(a.Placeholder)
+	if text := cmp.Or(a.Placeholder, a.Meter); text != "" {
+		return json.Marshal(text)
 	}
 	return json.Marshal(a.Units)
 }
 
 // UnmarshalJSON implements json.Unmarshaler.
 func (a *Amount) UnmarshalJSON(data []byte) (err error) {
-	*a, err = parseAmount("cost", syntax.Text(data))
+	var rest []string
+	if *a, rest, err = readAmount("cost", strings.Fields(syntax.Text(data))); err == nil && len(rest) > 0 {
+		return syntax.Mistakef("cost", "has too many words: write one amount")
+	}
 	return err
 }
 
@@ -130,7 +152,8 @@ type Cost struct {
 	MatcherSetsRaw caddyhttp.RawMatcherSets `json:"match,omitempty" caddy:"namespace=http.matchers"`
 
 	// A placeholder's missing value is 1. A value that is not a whole number
-	// answers the request with a 400. Required.
+	// answers the request with a 400. `tokens` is an estimate for a call to a
+	// language model. Required.
 	Amount *Amount `json:"cost"`
 }
 
@@ -158,7 +181,8 @@ func (c *Costs) UnmarshalJSON(data []byte) (err error) {
 // ResponseCost is the final cost of a request, known when its response ends. In
 // JSON a bare amount will do for one with no statuses.
 type ResponseCost struct {
-	// A placeholder can read response headers and trailers. With no usable
+	// `tokens`, `tokens input`, `tokens output`, `json <path>` and `bytes` read
+	// the body. A placeholder can read response headers and trailers. With no usable
 	// value the reserved cost stands, but a status of 400 or more that is not
 	// listed costs 0. Required.
 	Amount *Amount `json:"cost"`

@@ -17,21 +17,24 @@ func describe(name, label, help string) *prometheus.Desc {
 }
 
 var (
-	allowed    = describe("requests_allowed_total", "rule", "Requests that the rule applied to and that were admitted.")
-	rejected   = describe("requests_rejected_total", "rule", "Requests that the rule refused.")
-	dryRun     = describe("requests_dry_run_total", "rule", "Requests that the rule would have refused but for dry_run.")
-	missingKey = describe("missing_key_total", "rule", "Requests for which none of the rule's keys resolved.")
-	waiting    = describe("requests_waiting", "rule", "Requests that wait for their turn under the rule.")
-	failures   = describe("evaluation_failures_total", "backend", "Evaluations and settlements that the backend did not answer.")
-	retries    = describe("redis_retry_attempts_total", "backend", "Calls that were sent again because they surely had not run.")
-	up         = describe("backend_up", "backend", "1 if every server of the backend takes writes and its decisions succeed.")
-	keys       = describe("keys", "backend", "Keys in memory, counted as max_keys counts them.")
-	evictions  = describe("evictions_total", "backend", "Keys that max_keys pushed out before they expired.")
+	allowed     = describe("requests_allowed_total", "rule", "Requests that the rule applied to and that were admitted.")
+	rejected    = describe("requests_rejected_total", "rule", "Requests that the rule refused.")
+	dryRun      = describe("requests_dry_run_total", "rule", "Requests that the rule would have refused but for dry_run.")
+	missingKey  = describe("missing_key_total", "rule", "Requests for which none of the rule's keys resolved.")
+	units       = describe("settled_units_total", "rule", "Units that admitted requests have cost under the rule, once they were final.")
+	missingCost = describe("missing_cost_total", "rule", "Responses that did not tell their cost, so that the reservation stood.")
+	waiting     = describe("requests_waiting", "rule", "Requests that wait for their turn under the rule.")
+	failures    = describe("evaluation_failures_total", "backend", "Evaluations and settlements that the backend did not answer.")
+	retries     = describe("redis_retry_attempts_total", "backend", "Calls that were sent again because they surely had not run.")
+	up          = describe("backend_up", "backend", "1 if every server of the backend takes writes and its decisions succeed.")
+	keys        = describe("keys", "backend", "Keys in memory, counted as max_keys counts them.")
+	evictions   = describe("evictions_total", "backend", "Keys that max_keys pushed out before they expired.")
 )
 
 // RuleCounts counts for all rules of one name.
 type RuleCounts struct {
 	Allowed, Rejected, DryRun, MissingKey atomic.Uint64
+	Units, MissingCost                    atomic.Uint64
 
 	Waiting atomic.Int64
 	Waits   prometheus.Histogram
@@ -80,6 +83,8 @@ func (s Scrape) Rule(name string, r *RuleCounts, waits bool) {
 	s.counter(rejected, r.Rejected.Load(), name)
 	s.counter(dryRun, r.DryRun.Load(), name)
 	s.counter(missingKey, r.MissingKey.Load(), name)
+	s.counter(units, r.Units.Load(), name)
+	s.counter(missingCost, r.MissingCost.Load(), name)
 	if waits {
 		s.gauge(waiting, r.Waiting.Load(), name)
 		s <- r.Waits

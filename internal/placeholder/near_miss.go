@@ -14,7 +14,7 @@ var nearMisses sync.Map // a large config repeats its placeholders
 // NearMiss returns the shorthand of Caddy's that is one typing mistake from a
 // placeholder's name, as in "{remote_host}" for "remote_hots", or else "".
 func NearMiss(name string) string {
-	if first, _, _ := strings.Cut(name, "."); first == "http" || first == "jwt" || first == "env" || first == "file" || len(name) > 64 {
+	if first, _, _ := strings.Cut(name, "."); first == "http" || first == "jwt" || first == "body" || first == "env" || first == "file" || len(name) > 64 {
 		return ""
 	}
 	if otherServersNames[name] {

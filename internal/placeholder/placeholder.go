@@ -13,6 +13,8 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/jsonpath"
 )
 
 // Names and prefixes of placeholders that this module treats specially.
@@ -22,6 +24,7 @@ const (
 	Cookie   = "http.request.cookie."
 	Query    = "http.request.uri.query."
 	JWT      = "jwt."
+	Body     = "body."
 )
 
 var (
@@ -51,6 +54,14 @@ func Split(text string) (names, literals []string, err error) {
 		name := braced[1 : len(braced)-1]
 		if lower := strings.ToLower(braced); lower != braced && expand(lower) != lower && !strings.Contains(name, ".") {
 			name = strings.Trim(expand(lower), "{}") // a shorthand in another letter case
+		}
+		if path, isField := strings.CutPrefix(name, Body); isField {
+			if err := jsonpath.Check(path); err != nil {
+				return nil, nil, fmt.Errorf("%s: %w", braced, err)
+			}
+		}
+		if strings.HasPrefix(name, "http.request.body.") {
+			return nil, nil, fmt.Errorf("%s is not a placeholder: write {%s}", braced, strings.TrimPrefix(name, "http.request."))
 		}
 		if !exists(name) {
 			return nil, nil, fmt.Errorf("%s is not a placeholder that Caddy has; the client's address is {client_ip}, and a header {header.Name}", braced)

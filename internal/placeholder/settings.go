@@ -55,7 +55,7 @@ func CheckSetting(option, text string) error {
 		if strings.HasPrefix(braced, "{http.request.uri.path.file.") {
 			return syntax.Mistakef(option, "holds {file.name}, which in a site block is a part of the request's path: write {file./absolute/path}")
 		}
-		if !strings.HasPrefix(braced, "{file.") && strings.HasPrefix(expand(braced), "{http.") || strings.HasPrefix(braced, "{"+JWT) {
+		if !strings.HasPrefix(braced, "{file.") && strings.HasPrefix(expand(braced), "{http.") || strings.HasPrefix(braced, "{"+JWT) || strings.HasPrefix(braced, "{"+Body) {
 			return syntax.Mistakef(option, "holds a request placeholder, but is read once at load: write {env.NAME} or {file./path}")
 		}
 	}

@@ -1,6 +1,7 @@
 package request
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/http"
@@ -11,6 +12,7 @@ import (
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/backend"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/client"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/headers"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/meter"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/rules"
 )
 
@@ -21,12 +23,15 @@ type evaluation struct {
 	charges []charge
 	session backend.Session
 	writer  headers.Writer
-	body    *earlyBody  // nil unless the request has waited
-	earlier *evaluation // of the same request
+	early   *earlyBody    // nil unless the request has waited
+	body    *bodyReader   // nil unless a rule can read the request's body
+	meter   *meter.Writer // nil unless a cost is in the response's body
+	earlier *evaluation   // of the same request
 
 	decided     int64 // in Unix microseconds, if a header needs it
 	outcome     engine.Outcome
 	preflight   bool
+	reserves    bool  // it has gone on under a rule with response_cost
 	returned    bool  // the next handler did, and did not panic
 	errorStatus int32 // of the error that it returned
 
@@ -36,7 +41,7 @@ type evaluation struct {
 // charge is one rule that applies to a request.
 type charge struct {
 	rule     *rules.Rule
-	cost     int64
+	cost     int64        // the final one, once that is known
 	claim    engine.Claim // for the part of cost that the request has not paid yet
 	decision engine.Decision
 	asks     bool // false if nothing is left to ask the store
@@ -58,14 +63,24 @@ func (e *evaluation) match(r *http.Request, address string, notCaddys bool) erro
 	if e.handler.isUsage(r) {
 		return e.matchAll(r)
 	}
+	if e.body != nil {
+		if e.refusesUnread(r) {
+			return nil
+		}
+		e.body.matching = e.body
+		defer func() { e.body.matching = nil }()
+	}
 	e.charges = e.oneCharge[:0]
 	if n := len(e.handler.Rules); n > 1 {
 		e.charges = make([]charge, 0, n)
 	}
 	for _, rule := range e.handler.Rules {
-		claims, err := rule.AppendClaims(make([]engine.Claim, 0, 1), r, e.state.replacer)
-		// An ambiguous token reads as none, which must not take a request out of a rule.
-		if conflict := e.state.token.TakeConflict(); conflict != nil {
+		claims, err := rule.AppendClaims(make([]engine.Claim, 0, 1), r, e.state.replacer, e.body)
+		if len(claims) > 0 && rule.Body.Any {
+			e.body.prepare(rule.ResponseCost)
+		}
+		// An ambiguous token or field reads as none, which must not take a request out of a rule.
+		if conflict := cmp.Or(e.state.token.TakeConflict(), e.body.takeProblem()); conflict != nil {
 			err = rule.BadRequest(conflict)
 		}
 		if len(e.charges)+len(claims) > engine.MaxClaims {
@@ -199,13 +214,17 @@ func (e *evaluation) report(address string) {
 		switch outcome {
 		case engine.Admitted:
 			if c.own.status == admitted {
-				counts.Allowed.Add(1)
+				if counts.Allowed.Add(1); !c.claim.Reserve {
+					counts.Units.Add(uint64(c.cost))
+				}
 			}
 		case engine.WouldRefuse:
 			counts.DryRun.Add(1)
 			e.handler.Log.Refused(address, c.rule.Name, &c.claim, &c.decision)
 		case engine.Refused:
-			counts.Rejected.Add(1)
+			if counts.Rejected.Add(1); e.body != nil {
+				e.handler.Bodies.refused.note(&c.claim, true)
+			}
 			e.handler.Log.Refused(address, c.rule.Name, &c.claim, &c.decision)
 		}
 		if outcome != engine.Failed || !c.claim.DryRun {

@@ -6,6 +6,7 @@ import (
 	"net/http"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/logging"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/backend"
@@ -24,26 +25,34 @@ type Handler struct {
 	Exempt  *client.Networks
 	Token   *token.Source // nil without a jwt block
 
+	Bodies *Bodies // nil unless a rule reads the request's body
+
 	UsagePath string // "" for none
 
 	Headers      headers.Sets
-	WriteProblem bool
+	RejectBody   headers.BodyWriter // nil for none
 	Surroundings Surroundings
 
 	Clock engine.Clock
 	Log   observe.RefusalLog
 }
 
-// Surroundings are the other handlers that may get hold of a refusal.
+// Surroundings are the other handlers that may get hold of a response.
 type Surroundings struct {
 	ErrorRoutes     bool // they take errors
 	Intercept       bool // it takes what is written
 	DeferredHeaders bool // they change what is written
+
+	LogFields []logging.LogAppend // which are skipped if the response is aborted
 }
 
 // ServeHTTP implements caddyhttp.MiddlewareHandler.
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	e := stateOf(r).newEvaluation(h, r)
+	if h.Bodies != nil {
+		e.body = e.state.newBodyReader(h.Bodies, r)
+		defer e.body.release()
+	}
 	address, notCaddys := h.Clients.Find(r)
 	if !h.Exempt.Contains(address) && !client.IsInclude(r) {
 		if err := e.match(r, address, notCaddys); err != nil {
@@ -57,9 +66,11 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 		return next.ServeHTTP(w, r)
 	}
 
-	e.session = h.Backend.Begin()
-	defer e.settle(r) // deferred, because an aborted stream panics
-	e.decide(r)
+	if e.outcome != engine.Refused { // as it is if the body was not worth reading
+		e.session = h.Backend.Begin()
+		defer e.settle(r) // deferred, because an aborted stream panics
+		e.decide(r)
+	}
 	e.report(address)
 	if !e.proceeds() {
 		return e.refuse(w, r)

@@ -4,16 +4,15 @@ import (
 	"cmp"
 	"errors"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/body"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/headers"
 )
-
-// statusClientClosed is what Caddy logs for a client that hung up.
-const statusClientClosed = 499
 
 // These are made once, and without caddyhttp.Error's ID and trace, which would
 // slow a flood of refusals.
@@ -24,30 +23,38 @@ var (
 
 // refuse answers a request that does not proceed.
 func (e *evaluation) refuse(w http.ResponseWriter, r *http.Request) error {
-	if e.body != nil {
-		e.body.abandon(w)
+	for i := range e.charges {
+		e.charges[i].cost = 0
+	}
+	if e.early != nil {
+		e.early.abandon(w)
 	}
 	switch {
 	case e.outcome == engine.Refused:
 		e.Responding(w.Header())
 		return e.stop(w, r, errRefused)
 	case r.Context().Err() != nil:
-		w.WriteHeader(statusClientClosed)
+		w.WriteHeader(body.StatusClientClosed)
 		return nil
 	}
 	return e.stop(w, r, errUnavailable)
+}
+
+var ourStatuses = []int{
+	http.StatusTooManyRequests, http.StatusServiceUnavailable,
+	http.StatusBadRequest, http.StatusRequestTimeout, http.StatusRequestEntityTooLarge, http.StatusUnsupportedMediaType,
 }
 
 // stop answers with an error's status, through the error routes if there are any.
 func (e *evaluation) stop(w http.ResponseWriter, r *http.Request, err error) error {
 	failure, _ := errors.AsType[caddyhttp.HandlerError](err)
 	status := failure.StatusCode
-	if status != http.StatusBadRequest && status != http.StatusTooManyRequests && status != http.StatusServiceUnavailable {
-		return err // a matcher's own
+	if !slices.Contains(ourStatuses, status) {
+		return err // a matcher's own, or that of a client which has left
 	}
 	around, cause, grpcType := e.handler.Surroundings, cmp.Or(failure.Err, err), headers.GRPCType(r)
 	headers.ForbidCaching(w.Header())
-	if grpcType == "" && !e.handler.WriteProblem && around.wantError(status) && r.Context().Value(caddyhttp.ErrorCtxKey) == nil {
+	if grpcType == "" && e.handler.RejectBody == nil && around.wantError(status) && r.Context().Value(caddyhttp.ErrorCtxKey) == nil {
 		return err // but in an error route, Caddy would answer a second error with the first one's status
 	}
 	if around.DeferredHeaders {
@@ -57,8 +64,8 @@ func (e *evaluation) stop(w http.ResponseWriter, r *http.Request, err error) err
 	case grpcType != "":
 		e.state.grpcRefusal = int16(status)
 		headers.WriteGRPC(w, grpcType, status, cause, e.quotas(nil))
-	case e.handler.WriteProblem:
-		headers.WriteProblem(w, status, cause, e.quotas(nil))
+	case e.handler.RejectBody != nil:
+		e.handler.RejectBody(w, status, cause, e.quotas(nil))
 	default:
 		w.WriteHeader(status)
 	}
@@ -68,12 +75,20 @@ func (e *evaluation) stop(w http.ResponseWriter, r *http.Request, err error) err
 // wantError reports whether a status goes to Caddy as an error. For each one
 // Caddy prepares a log line with the whole request, and for a 503 it writes it.
 func (s Surroundings) wantError(status int) bool {
-	return s.ErrorRoutes || status == http.StatusBadRequest || status == http.StatusTooManyRequests && s.Intercept
+	if status == http.StatusTooManyRequests {
+		return s.ErrorRoutes || s.Intercept
+	}
+	return s.ErrorRoutes || status != http.StatusServiceUnavailable
 }
 
 // forward serves a request that proceeds, and notes how it has ended.
 func (e *evaluation) forward(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	if e.handler.Headers == 0 && !e.session.HasHolds() {
+	for i := range e.charges {
+		e.reserves = e.reserves || e.charges[i].claim.Reserve
+	}
+	if e.reserves {
+		w = e.startMeter(w, r)
+	} else if e.handler.Headers == 0 {
 		return next.ServeHTTP(w, r)
 	}
 	e.writer.ResponseWriter, e.writer.Observer = w, e
@@ -91,9 +106,12 @@ func (e *evaluation) forward(w http.ResponseWriter, r *http.Request, next caddyh
 // Responding implements [headers.Observer].
 func (e *evaluation) Responding(header http.Header) {
 	for i := range e.charges {
-		if c := &e.charges[i]; c.held && c.claim.Reserve {
+		if c := &e.charges[i]; e.reserves && c.claim.Reserve {
 			c.sentCost = c.rule.ResponseCost.ReadField(header) // before an outer handler can strip it
 		}
+	}
+	if e.meter != nil {
+		e.meter.Begin(header)
 	}
 	e.handler.Headers.Write(header, e.quotas(make([]headers.Quota, 0, 4)), time.UnixMicro(e.decided))
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -97,11 +98,16 @@ func addHeaders(to http.Header, headers []string) {
 
 // serve takes a request such as "/path" or "POST /path" to an application.
 func (s *site) serve(ctx context.Context, application caddyhttp.HandlerFunc, request string, headers ...string) *httptest.ResponseRecorder {
+	return s.send(ctx, application, request, nil, headers...)
+}
+
+// send is serve with a body.
+func (s *site) send(ctx context.Context, application caddyhttp.HandlerFunc, request string, body io.Reader, headers ...string) *httptest.ResponseRecorder {
 	method, path, found := strings.Cut(request, " ")
 	if !found {
 		method, path = http.MethodGet, request
 	}
-	w, r := httptest.NewRecorder(), httptest.NewRequestWithContext(context.WithValue(ctx, appKey{}, application), method, path, nil)
+	w, r := httptest.NewRecorder(), httptest.NewRequestWithContext(context.WithValue(ctx, appKey{}, application), method, path, body)
 	addHeaders(r.Header, headers)
 	s.routes.ServeHTTP(w, r)
 	return w

@@ -2,6 +2,7 @@ package request
 
 import (
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -21,6 +22,7 @@ const stateVar = "ratelimit_engine.state"
 type state struct {
 	replacer *caddy.Replacer
 	token    *token.Bearer // of the latest handler with a jwt block
+	body     *bodyState    // nil unless a handler can read the body
 	ledger   ledger
 	shown    *charge // the one that {http.ratelimit.*} tells of
 	latest   *evaluation
@@ -86,6 +88,9 @@ func (s *state) placeholder(name string) (any, bool) {
 		hint.Once(s.first.handler.Log.Logger, "a claim was read before any handler with a jwt block had run, so it has no value",
 			placeholder.JWT+"*", "add a jwt block to ratelimit_engine")
 	}
+	if path, ok := strings.CutPrefix(name, placeholder.Body); ok && s.body != nil {
+		return s.body.field(path), true
+	}
 	name, ok := strings.CutPrefix(name, "http.ratelimit.")
 	if !ok {
 		return nil, false
@@ -93,11 +98,34 @@ func (s *state) placeholder(name string) (any, bool) {
 	if name == "waited" {
 		return float64(s.waited.Milliseconds()) / 1000, true
 	}
+	if name == "cost" {
+		return s.billed().placeholder(name)
+	}
 	if rule, ok := strings.CutPrefix(name, "rules."); ok {
 		dot := strings.LastIndexByte(rule, '.') // a rule's name can have dots too
 		return s.chargeOf(rule[:max(dot, 0)]).placeholder(rule[dot+1:])
 	}
 	return s.shown.placeholder(name)
+}
+
+// billed returns the charge that {http.ratelimit.cost} tells of: the first whose
+// cost is measured, else the first with a response_cost, else the one that is shown.
+func (s *state) billed() *charge {
+	billed, best := s.shown, 0
+	for e := s.latest; e != nil; e = e.earlier {
+		for i := range slices.Backward(e.charges) {
+			c, rank := &e.charges[i], 0
+			if cost := c.rule.ResponseCost; cost != nil && c.account != nil {
+				if rank = 1; cost.Varies() || cost.Source.Kind != 0 {
+					rank = 2
+				}
+			}
+			if rank > 0 && rank >= best {
+				billed, best = c, rank
+			}
+		}
+	}
+	return billed
 }
 
 // chargeOf returns the latest charge under a rule's name, or nil.
@@ -138,6 +166,11 @@ func (c *charge) placeholder(name string) (any, bool) {
 		return c.outcome(), true
 	case "rule":
 		return rule, true
+	case "cost":
+		if c == nil {
+			return nil, true
+		}
+		return c.cost, true
 	case "limit":
 		return number(d.Limit, limited)
 	case "used":

@@ -17,8 +17,8 @@ func (e *evaluation) mayWait() bool {
 // watchWaits returns the engine's OnWait for the charges that ask the store.
 func (e *evaluation) watchWaits(r *http.Request) func(position int) (ended func()) {
 	return func(position int) func() {
-		if e.body == nil {
-			e.body = readAhead(r)
+		if e.early == nil && (e.body == nil || e.body.body == nil) {
+			e.early = readAhead(r)
 		}
 		asking := slices.DeleteFunc(slices.Clone(e.charges), func(c charge) bool { return !c.asks })
 		counts, start := asking[position].rule.Group.Counts, e.handler.Clock.Now()

@@ -82,6 +82,7 @@ type server struct {
 	main, errors *list
 	invokes      []*Handler
 	outputs      map[string]bool // of all its map and vars handlers
+	bodyPaths    []string
 }
 
 // Load walks the servers. The first limiter of a config must call it, from its
@@ -164,6 +165,7 @@ func (t *Tree) addHandler(r *route, kind string, raw json.RawMessage, loaded cad
 	}
 
 	s.note(h)
+	s.noteBodyPaths(h)
 	switch kind {
 	case "ratelimit_engine":
 		if len(h.Rules) > 0 {

@@ -14,6 +14,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/meter"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/syntax"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/keyresolvers"
 )
 
@@ -48,6 +50,7 @@ type Rule struct {
 	ResponseCost   *ResponseCost // nil if the cost is final at once
 
 	Inputs     []Input
+	Body       BodyUse
 	Site       []string // its hosts, or else its server's addresses
 	Conditions []string // the matchers that a request must pass, as text
 
@@ -65,27 +68,36 @@ type Input struct {
 type Cost struct {
 	Matchers caddyhttp.MatcherSets
 	Value
+	Estimate meter.Kind // if it is not 0, the cost is the request's likely tokens
 }
 
 // AppendClaims appends what a request asks of the rule: nothing if the rule
 // leaves it out, and otherwise a claim for each of its keys.
-func (r *Rule) AppendClaims(claims []engine.Claim, req *http.Request, replacer *caddy.Replacer) ([]engine.Claim, error) {
+func (r *Rule) AppendClaims(claims []engine.Claim, req *http.Request, replacer *caddy.Replacer, tokens Estimator) ([]engine.Claim, error) {
+	claims, missing, err := r.appendClaims(claims, req, replacer, tokens)
+	if missing {
+		r.Group.Counts.MissingKey.Add(1)
+	}
+	return claims, err
+}
+
+// appendClaims leaves a cost from the body at 0 if tokens is nil.
+func (r *Rule) appendClaims(claims []engine.Claim, req *http.Request, replacer *caddy.Replacer, tokens Estimator) (_ []engine.Claim, lacksKey bool, _ error) {
 	if matches, err := r.Matchers.AnyMatchWithError(req); err != nil || !matches {
-		return claims, err
+		return claims, false, err
 	}
 	preflight := IsPreflight(req)
 	keys, missing, err := r.appendKeys(make([]keyresolvers.Key, 0, 1), req, preflight)
-	if missing && !preflight {
-		r.Group.Counts.MissingKey.Add(1)
-	}
-	if len(keys) == 0 {
-		return claims, r.BadRequest(err)
-	}
-	cost, err := r.cost(req, replacer)
-	if err != nil {
-		return claims, err
+	if lacksKey = missing && !preflight; len(keys) == 0 {
+		return claims, lacksKey, r.BadRequest(err)
 	}
 	limit, burst := r.quotas(replacer)
+	var cost int64
+	if tokens != nil || !r.Body.Cost {
+		if cost, err = r.cost(req, replacer, tokens, burst); err != nil {
+			return claims, lacksKey, err
+		}
+	}
 	if preflight && limit != unlimited {
 		limit, burst = preflightQuota(limit, missing), preflightQuota(burst, missing)
 	}
@@ -98,7 +110,7 @@ func (r *Rule) AppendClaims(claims []engine.Claim, req *http.Request, replacer *
 	if r.Zone.Varies() || r.ResetDay.Varies() {
 		r.setCalendar(claims[len(claims)-len(keys):], replacer)
 	}
-	return claims, nil
+	return claims, lacksKey, nil
 }
 
 // UsageClaims returns a free claim for each of a request's keys, whether or not the rule is for that request.
@@ -143,12 +155,16 @@ func (r *Rule) claim(key keyresolvers.Key, cost, limit, burst int64) engine.Clai
 // Waits reports whether a request can wait under the rule.
 func (r *Rule) Waits() bool { return r.Policy.Waits() && !r.DryRun }
 
-// BadRequest turns an error that is not nil into a 400.
+// BadRequest turns an error that is not nil into a 400, unless it has a status of its own.
 func (r *Rule) BadRequest(err error) error {
 	if err == nil {
 		return nil
 	}
-	return caddyhttp.HandlerError{StatusCode: http.StatusBadRequest, Err: fmt.Errorf("rate limit %s: %w", r.Name, err)}
+	status := http.StatusBadRequest
+	if failure, ok := errors.AsType[caddyhttp.HandlerError](err); ok {
+		status, err = failure.StatusCode, failure.Err
+	}
+	return caddyhttp.HandlerError{StatusCode: status, Err: fmt.Errorf("rate limit %s: %w", r.Name, err)}
 }
 
 // appendKeys appends a request's keys. missing is true if none of the rule's own has resolved.
@@ -175,8 +191,8 @@ func (r *Rule) appendKeys(keys []keyresolvers.Key, req *http.Request, preflight 
 	return append(keys, key), true, err
 }
 
-func (r *Rule) cost(req *http.Request, replacer *caddy.Replacer) (int64, error) {
-	value := &Value{Units: 1}
+func (r *Rule) cost(req *http.Request, replacer *caddy.Replacer, tokens Estimator, capacity int64) (int64, error) {
+	chosen := &Cost{Value: Value{Units: 1}}
 	for i := range r.Costs {
 		cost := &r.Costs[i]
 		matches, err := cost.Matchers.AnyMatchWithError(req)
@@ -184,11 +200,18 @@ func (r *Rule) cost(req *http.Request, replacer *caddy.Replacer) (int64, error) 
 			return 0, err
 		}
 		if matches {
-			if value = &cost.Value; len(cost.Matchers) > 0 {
+			if chosen = cost; len(cost.Matchers) > 0 {
 				break
 			}
 		}
 	}
+	if chosen.Estimate != 0 {
+		if capacity == unlimited {
+			capacity = engine.MaxUnits
+		}
+		return min(tokens.Estimate(chosen.Estimate), capacity, engine.MaxUnits), nil // an estimate alone must not refuse for ever
+	}
+	value := &chosen.Value
 	if !value.Varies() {
 		return value.Units, nil
 	}
@@ -216,6 +239,9 @@ func (r *Rule) quota(value *Value, replacer *caddy.Replacer) int64 {
 	text := r.lookUp(value, replacer)
 	if value == &r.Limit && strings.EqualFold(strings.TrimSpace(text), "unlimited") {
 		return unlimited
+	}
+	if units, ok := syntax.Size(text); ok {
+		return units
 	}
 	if units, ok := r.parse(value, text); ok {
 		return units

@@ -34,3 +34,21 @@ func (d *Duration) UnmarshalJSON(data []byte) (err error) {
 	*d, err = ParseDuration("the duration", Text(data))
 	return err
 }
+
+// Bytes is a number of bytes. In JSON it can also be a string such as "32MB".
+type Bytes int64
+
+// ParseBytes parses a number of bytes that is not 0.
+func ParseBytes(option, text string) (Bytes, error) {
+	size, err := Units(option, text)
+	if err == nil && size == 0 {
+		err = Mistakef(option, "must not be 0: write a size such as 10MB, or remove it for the default")
+	}
+	return Bytes(size), err
+}
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (b *Bytes) UnmarshalJSON(data []byte) (err error) {
+	*b, err = ParseBytes("the size", Text(data))
+	return err
+}

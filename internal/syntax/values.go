@@ -2,11 +2,13 @@ package syntax
 
 import (
 	"errors"
+	"math"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/dustin/go-humanize"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
@@ -25,6 +27,27 @@ func Whole(option, text string) (int64, error) {
 		return 0, Mistakef(option, "%s is not a whole number: write the window apart, as in limit 100 and window 1m", Quote(text))
 	}
 	return 0, Mistakef(option, "%s is not a whole number: write digits only", Quote(text))
+}
+
+// Size parses a number of bytes such as 10GB or 1.5 MiB. It needs the B, since 1m is more likely a minute.
+func Size(text string) (int64, bool) {
+	text = strings.TrimSpace(text)
+	if !strings.HasSuffix(text, "B") && !strings.HasSuffix(text, "b") || strings.Contains(text, ",") {
+		return 0, false
+	}
+	size, err := humanize.ParseBytes(text)
+	return int64(min(size, math.MaxInt64)), err == nil
+}
+
+// Units parses a whole number, or a [Size].
+func Units(option, text string) (int64, error) {
+	if size, ok := Size(text); ok {
+		return size, nil
+	}
+	if _, err := humanize.ParseBytes(text); err == nil && strings.ContainsAny(text, "KMGTBb") {
+		return 0, Mistakef(option, "%s is not a whole number: write digits only, or a size such as 10GB or 1.5MiB", Quote(text))
+	}
+	return Whole(option, text)
 }
 
 // ParseDuration parses a positive duration in any letter case.

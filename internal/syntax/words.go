@@ -80,7 +80,8 @@ var foreignWords = map[string]string{
 var homes = map[string]string{
 	"backend": handlerHome, "onfailure": handlerHome, "headers": handlerHome, "exempt": handlerHome,
 	"rejectbody": handlerHome, "logkey": handlerHome, "jwt": handlerHome, "clientip": handlerHome, "usage": handlerHome,
-	"limit": ruleHome, "window": ruleHome, "algorithm": ruleHome, "key": ruleHome, "wait": ruleHome, "timezone": ruleHome,
+	"maxbody": handlerHome,
+	"limit":   ruleHome, "window": ruleHome, "algorithm": ruleHome, "key": ruleHome, "wait": ruleHome, "timezone": ruleHome,
 	"url": backendHome, "timeout": backendHome, "maxkeys": backendHome, "persist": backendHome,
 }
 
