@@ -78,7 +78,7 @@ func (s *search) readMultipart(data []byte, boundary string) {
 	parts, reader := bytes.Count(data, []byte("--"+boundary))-1, multipart.NewReader(bytes.NewReader(data), boundary)
 	for ; parts <= maxParts && len(data) > 0; parts-- {
 		part, err := reader.NextRawPart()
-		if err == io.EOF && parts == 0 { //nolint:errorlint // a wrapped one is an end too early
+		if err == io.EOF && parts == 0 { // a wrapped one is an end too early
 			return
 		}
 		if err != nil || !s.readPart(part) {

@@ -69,7 +69,7 @@ func (s *lineScanner) data(line []byte) (_ []byte, isData bool) {
 func (s *lineScanner) line(line []byte) {
 	data, isData := s.data(line)
 	data = bytes.TrimSpace(data)
-	isBlank, wasRead := len(data) == 0 && !(isData && s.isEvents), false
+	isBlank, wasRead := len(data) == 0 && (!isData || !s.isEvents), false
 	switch {
 	case isBlank:
 		s.closeDocument()

@@ -183,6 +183,26 @@ func TestHiddenUsageLeavesTheStreamAsItWouldHaveBeen(t *testing.T) {
 	}
 }
 
+// socket notes the reader that it is given, since sendfile needs the file itself.
+type socket struct {
+	http.ResponseWriter
+	from io.Reader
+}
+
+func (s *socket) ReadFrom(from io.Reader) (int64, error) {
+	s.from = from
+	return io.CopyN(io.Discard, from, 3) // and then the client leaves
+}
+
+func TestCountingBytesKeepsSendfile(t *testing.T) {
+	client, file := new(socket), strings.NewReader("12345")
+	w := response{Sample: llmtest.Sample{Type: llmtest.JSON}, words: "bytes"}.begin(client)
+	_, _ = w.ReadFrom(file)
+	w.Close()
+	testenv.Equal[io.Reader](t, "the reader", client.from, file)
+	testenv.Equal(t, "the bytes", w.Reading(source("bytes")).Units, 3)
+}
+
 type discard struct{ http.ResponseWriter }
 
 func (discard) Write(chunk []byte) (int, error) { return len(chunk), nil }

@@ -20,11 +20,11 @@ func echo(w http.ResponseWriter, r *http.Request) error {
 }
 
 // post sends a body once for each of the statuses that it must get, and returns how often it was read.
-func (s *site) post(statuses, path, body string, headers ...string) (reads int) {
+func (s *site) post(statuses, path, body string) (reads int) {
 	s.t.Helper()
 	for _, want := range strings.Fields(statuses) {
 		reader := strings.NewReader(body)
-		w := s.send(s.t.Context(), answer(http.StatusOK), "POST "+path, reader, headers...)
+		w := s.send(s.t.Context(), answer(http.StatusOK), "POST "+path, reader)
 		testenv.Equal(s.t, fmt.Sprintf("%s %.60s", path, body), fmt.Sprint(w.Code), want)
 		if reader.Len() < len(body) {
 			reads++

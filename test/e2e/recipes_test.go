@@ -11,6 +11,7 @@ import (
 
 	"github.com/golang-jwt/jwt/v5"
 
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/testutil/llmtest"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/testutil/redistest"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/testutil/testcaddy"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/testutil/testenv"
@@ -19,6 +20,7 @@ import (
 const (
 	mainSite = "Host: example.com"
 	outsider = "X-Forwarded-For: 203.0.113.7"
+	pageSize = 100_000 // of index.php
 )
 
 // admits sends a request to the main site until it is refused, and checks how often it passed.
@@ -62,6 +64,37 @@ var recipes = map[string]func(t *testing.T, start func() *node){
 		n := start()
 		admits(t, n, 100, "/")
 		n.Expect(strings.Repeat("200 ", 50)+"429", "/", "Host: api.example.com")
+	},
+	"An LLM gateway": func(t *testing.T, start func() *node) {
+		n := start()
+		call := func(key, body string) int {
+			return n.Post("/v1/chat/completions", body, mainSite, "Authorization: Bearer "+key).Status
+		}
+		testenv.Equal(t, "an unknown key, and no model", fmt.Sprint(call("invented", `{"model":"a"}`), call("k-7f3a", `{}`)), "400 400")
+		statuses := testcaddy.Flood(70, 20, func(int) response { return response{Status: call("k-7f3a", `{"model":"a","stream":true}`)} })
+		testenv.Equal(t, "calls to one model", fmt.Sprint(statuses), "map[200:60 429:10]")
+		testenv.Equal(t, "another model", call("k-7f3a", `{"model":"b"}`), 200)
+		testenv.Eventually(t, "the bill is whole", func() bool {
+			return strings.Contains(n.Do("/v1/usage", mainSite, "Authorization: Bearer k-7f3a").Body, fmt.Sprintf(`"used":%d,`, 61*llmtest.Total)) &&
+				len(n.Logged(`"tokens":165,"model":"a","customer":"acme"`)) == 60
+		})
+		testenv.Equal(t, "a small budget", fmt.Sprint(call("k-c04d", `{"model":"a"}`), call("k-c04d", `{"model":"b","max_tokens":1900}`)), "200 429")
+	},
+	"Download quotas": func(t *testing.T, start func() *node) {
+		n := start()
+		testenv.Equal(t, "the limit", n.Expect("200", "/index.php", mainSite).Field("X-RateLimit-Limit"), "8")
+		n.Expect("200", "HEAD /index.php", mainSite)
+		n.Expect("206", "/index.php", mainSite, "Range: bytes=0-999")
+		awaitUsed(t, n, "download", pageSize+1000)
+	},
+	"Logins limited by account": func(t *testing.T, start func() *node) {
+		n := start()
+		statuses := testcaddy.Flood(30, 4, func(i int) response {
+			body := []string{"email=ann%40x.test", `{"email":"Ann@X.test"}`}[i%2]
+			return n.Post("/login", body, mainSite, wrongPassword, fmt.Sprint("X-Forwarded-For: 203.0.113.", i))
+		})
+		testenv.Equal(t, "guesses from many addresses", fmt.Sprint(statuses), "map[401:20 429:10]")
+		testenv.Equal(t, "another account", n.Post("/login", "email=bob%40x.test", mainSite, rightPassword).Status, 200)
 	},
 	"By API key": func(t *testing.T, start func() *node) {
 		n := start()
@@ -173,6 +206,10 @@ var recipes = map[string]func(t *testing.T, start func() *node){
 
 // recipeApp is both the application and the service behind forward_auth.
 func recipeApp(w http.ResponseWriter, r *http.Request) {
+	if r.URL.Path == "/v1/chat/completions" {
+		llmtest.Upstream(w, r)
+		return
+	}
 	w.Header().Set("Access-Control-Allow-Origin", "https://app.example.com")
 	if _, password, _ := r.BasicAuth(); password != "right" && (r.Method == http.MethodPost || r.URL.Path == "/verify") {
 		w.WriteHeader(http.StatusUnauthorized)
@@ -190,7 +227,7 @@ func localize(t *testing.T, recipe string, n *node) string {
 	app, port := upstream(t, recipeApp), n.Addr[strings.IndexByte(n.Addr, ':'):]
 	recipe = regexp.MustCompile(`(?m)^(\S*example.com) \{`).ReplaceAllString(recipe, "http://${1}"+port+" {")
 	recipe = strings.NewReplacer(" 1m", " 366d", " 1d", " 366d", "app:8080", app, "auth:9091", app,
-		"192.0.2.0/24", "127.0.0.1", "/srv", filepath.Dir(testenv.WriteFile(t, "index.php", ""))).Replace(recipe)
+		"192.0.2.0/24", "127.0.0.1", "/srv", filepath.Dir(testenv.WriteFile(t, "index.php", strings.Repeat("x", pageSize)))).Replace(recipe)
 	global := "{\ndefault_bind 127.0.0.1\n"
 	if !strings.Contains(recipe, "servers {") {
 		global += "servers {\ntrusted_proxies static 127.0.0.1\n}\n"

@@ -62,6 +62,16 @@ func (n *Node) Do(request string, headers ...string) Response {
 	return response
 }
 
+// Post sends a body, and must get a response.
+func (n *Node) Post(path, body string, headers ...string) Response {
+	n.t.Helper()
+	response, err := send(n.client, http.MethodPost, "http://"+n.Addr+path, body, headers)
+	if err != nil {
+		n.t.Error(err)
+	}
+	return response
+}
+
 // Expect repeats a request once for each of the statuses that it must get, as in "200 429".
 func (n *Node) Expect(statuses, request string, headers ...string) (last Response) {
 	n.t.Helper()
