@@ -14,7 +14,7 @@ type Claim struct {
 
 	// Reserve marks Cost as an estimate that a [Hold] will settle. Such a
 	// claim needs a unit to be left even at no cost, and its refusal starts no
-	// ban.
+	// ban unless the policy has a BanAfter.
 	Reserve bool
 
 	// DryRun makes a claim that is decided and charged as usual, but whose
@@ -56,7 +56,7 @@ func (c *Claim) SetUnlimited() {
 // Unlimited reports whether [Claim.SetUnlimited] has been called.
 func (c *Claim) Unlimited() bool { return c.unlimited }
 
-// Ban returns the length of the ban that the claim is under in microseconds, or 0.
+// Ban returns the length of a first ban under the claim in microseconds, or 0.
 func (c *Claim) Ban() int64 {
 	if c.unlimited {
 		return 0
@@ -91,8 +91,10 @@ func (c *Claim) Need() int64 {
 	return c.Cost
 }
 
-// StartsBan reports whether a refusal of the claim starts its policy's ban.
-func (c *Claim) StartsBan() bool { return !c.Reserve && !c.Tentative }
+// StartsBan reports whether a refusal of the claim counts towards its policy's ban.
+func (c *Claim) StartsBan() bool { return !c.Tentative && !c.bansBySettling() }
+
+func (c *Claim) bansBySettling() bool { return c.Reserve && c.Policy.config.BanAfter == 0 }
 
 func (c *Claim) neverFits() bool {
 	return c.Burst == 0 || c.Need() > c.Burst
@@ -116,6 +118,9 @@ type Decision struct {
 
 	// Local is true if the answer came from [Limiter.Local].
 	Local bool
+
+	// BanStarted is 0 unless this decision has started a ban. It is then [BanStart.Number].
+	BanStarted int32
 
 	// Limit is the capacity: the burst, where there is one.
 	Limit int64
@@ -160,12 +165,14 @@ type Reading struct {
 	Reset     int64 // until no units are in use
 	BannedFor int64
 	Stamp     int64
+
+	BanStarted int32
 }
 
 // Interpret writes the decision that a reading amounts to.
 func (c *Claim) Interpret(r *Reading, d *Decision) {
 	// Field by field, since a composite literal would be built apart and copied.
-	d.Answered, d.Local, d.Never = true, false, c.neverFits()
+	d.Answered, d.Local, d.Never, d.BanStarted = true, false, c.neverFits(), r.BanStarted
 	d.Allowed = !d.Never && r.Wait == 0 && r.BannedFor == 0
 	d.Limit, d.Used, d.Remaining, d.Stamp = c.Burst, r.Used, max(0, c.Burst-r.Used), r.Stamp
 	d.ResetAfter, d.RetryAfter, d.BannedFor = duration(r.Reset), duration(r.Wait), 0
@@ -202,4 +209,7 @@ type Adjustment struct {
 
 	// Settled is the final cost of a reservation. It counts towards a ban.
 	Settled int64
+
+	// BanStarted, unless it is nil, gets what [Decision.BanStarted] would.
+	BanStarted *int32
 }

@@ -25,7 +25,7 @@ type Cell struct {
 type Record struct {
 	Counter Cell
 
-	// Ban holds the end of the key's ban. Only a policy with a ban uses it.
+	// Ban holds the key's ban, and what counts towards the next. Only a policy with a ban uses it.
 	Ban Cell
 
 	// Tally counts settled units alone, under the same algorithm as Counter.
@@ -61,24 +61,6 @@ func (cell *Cell) expire(p *Policy, m Moment) int64 {
 	return reset
 }
 
-func (r *Record) bannedFor(c *Claim, now int64) int64 {
-	if c.Ban() == 0 {
-		return 0
-	}
-	return max(0, r.Ban.A-now)
-}
-
-// startBan leaves a running ban as it is.
-func (r *Record) startBan(c *Claim, now int64) {
-	if c.Ban() > 0 && r.Ban.A <= now {
-		r.Ban = banUntil(now + c.Ban())
-	}
-}
-
-func banUntil(end int64) Cell {
-	return Cell{State: State{A: end}, Changed: true, Expires: end}
-}
-
 func (r *Record) hasRoom(c *Claim) bool {
 	need := c.Need()
 	return need == 0 || need <= c.Burst-r.Counter.Used
@@ -88,13 +70,13 @@ func (r *Record) fits(c *Claim, now int64) bool {
 	return c.Burst > 0 && r.hasRoom(c) && r.bannedFor(c, now) == 0
 }
 
-// conclude charges an advanced record if asked to, and writes the decision.
+// conclude charges an advanced record if asked to, and completes the decision.
 func (r *Record) conclude(c *Claim, now int64, charge bool, d *Decision) {
 	if c.Burst == 0 {
 		c.Interpret(&Reading{}, d)
 		return
 	}
-	var reading Reading
+	reading := Reading{BanStarted: d.BanStarted}
 	algorithm, m, counter := c.Policy.algorithm, c.moment(now), &r.Counter
 	if charge && c.Cost > 0 {
 		reading.Stamp = counter.take(algorithm, m, c.Cost)
@@ -115,11 +97,11 @@ func Decide(claims []Claim, records []Record, now int64, decisions []Decision) {
 			r.Counter.advance(c.Policy.algorithm, c.moment(now))
 		}
 		fits := r.fits(c, now)
-		decisions[i].Allowed = fits
+		decisions[i].Allowed, decisions[i].BanStarted = fits, 0
 		if !fits {
 			admit = admit && c.DryRun
 			if c.Burst > 0 && c.StartsBan() {
-				r.startBan(c, now)
+				decisions[i].BanStarted = r.offend(c, now)
 			}
 		}
 	}
@@ -156,7 +138,9 @@ func Apply(a *Adjustment, r *Record, now int64) (stamp int64) {
 		r.Tally.overdraw(algorithm, m, a.Settled)
 		r.Tally.expire(p, m)
 		if r.Tally.Used >= a.Claim.Burst {
-			r.startBan(&a.Claim, now)
+			if number := r.offend(&a.Claim, now); a.BanStarted != nil {
+				*a.BanStarted = number
+			}
 		}
 	}
 	return stamp
@@ -173,9 +157,4 @@ func MoveCounter(p *Policy, cell Cell, from, to int64) (moved Cell) {
 	moved.expire(p, m)
 	moved.Changed = true
 	return moved
-}
-
-// MoveBan is [MoveCounter] for a ban.
-func MoveBan(cell Cell, from, to int64) Cell {
-	return banUntil(cell.A - from + to)
 }

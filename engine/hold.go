@@ -24,11 +24,14 @@ type Hold struct {
 	claim  Claim
 	holds  *Holds
 	queues *Queues
+	onBan  BanObserver
+	local  bool
 
 	mu                 sync.Mutex
 	stamp              int64
 	renewal            Timer
 	final              int64
+	banStarted         int32
 	settled, estimated bool
 
 	// inDoubt is set while a renewal may or may not have replaced the stamp.
@@ -39,7 +42,7 @@ type Hold struct {
 // Hold takes charge of a claim that [Limiter.Take] admitted.
 // If the store gave no answer for it, the Hold does nothing.
 func (l *Limiter) Hold(claim Claim, decision Decision) *Hold {
-	h := &Hold{store: l.Store, claim: claim, holds: l.Holds, queues: l.Queues, stamp: decision.Stamp}
+	h := &Hold{store: l.Store, claim: claim, holds: l.Holds, queues: l.Queues, onBan: l.OnBan, local: decision.Local, stamp: decision.Stamp}
 	if decision.Local {
 		h.store = l.Local
 	}
@@ -115,14 +118,14 @@ func (h *Hold) settle(ctx context.Context, final int64, estimated bool) error {
 
 func (h *Hold) send(ctx context.Context) (err error) {
 	a := Adjustment{Claim: h.claim, Stamp: h.stamp, Refund: max(0, h.claim.Cost-h.final), Charge: max(0, h.final-h.claim.Cost)}
-	if h.claim.Ban() > 0 && !h.estimated {
-		a.Settled = h.final
+	if h.claim.Ban() > 0 && h.claim.Policy.config.BanAfter == 0 && !h.estimated {
+		a.Settled, a.BanStarted = h.final, &h.banStarted
 	}
 	if a.Refund != 0 || a.Charge != 0 || a.Settled != 0 {
 		_, err = h.adjust(ctx, a)
 	}
 	if err == nil {
-		h.holds.remove(h)
+		h.finish()
 	} else {
 		h.followUp(new(a), err, resendTries)
 	}
@@ -142,8 +145,14 @@ func (h *Hold) followUp(a *Adjustment, err error, tries int) {
 			h.followUp(a, err, tries-1)
 		})
 	} else {
-		h.holds.remove(h)
+		h.finish()
 	}
+}
+
+// finish ends a hold whose settlement has arrived, or has been given up.
+func (h *Hold) finish() {
+	tellOfBan(h.onBan, &h.claim, h.banStarted, h.local)
+	h.holds.remove(h)
 }
 
 // adjust turns a plug-in's panic into an error. On a timer's goroutine it would end the process.

@@ -71,6 +71,9 @@ type Limiter struct {
 	// Queues is where requests wait. Only a policy with a Wait needs it.
 	Queues *Queues
 
+	// OnBan, if it is set, is told of the bans that this limiter's requests and holds start.
+	OnBan BanObserver
+
 	// OnWait, if it is set, is called by a request that begins to wait for the
 	// claim at a position. The request calls the result when that wait ends.
 	OnWait func(position int) (ended func())
@@ -123,6 +126,7 @@ func (l *Limiter) Take(ctx context.Context, claims []Claim, decisions []Decision
 
 func (l *Limiter) take(ctx context.Context, claims []Claim, decisions []Decision) (Outcome, error) {
 	err := l.Store.Take(ctx, claims, decisions)
+	l.tellOfBans(claims, decisions, false)
 	switch {
 	case Refuses(claims, decisions):
 		return Refused, err
@@ -134,6 +138,14 @@ func (l *Limiter) take(ctx context.Context, claims []Claim, decisions []Decision
 		l.GiveBack(claims, decisions, 0) // the request may have used up its time already
 	}
 	return outcome, err
+}
+
+func (l *Limiter) tellOfBans(claims []Claim, decisions []Decision, local bool) {
+	for i := range decisions {
+		if decisions[i].BanStarted > 0 {
+			tellOfBan(l.OnBan, &claims[i], decisions[i].BanStarted, local)
+		}
+	}
 }
 
 // checkClaims also reports whether any claim can wait.
@@ -207,6 +219,7 @@ func (l *Limiter) takeLocally(ctx context.Context, claims []Claim, decisions []D
 		}
 	} else {
 		_ = l.Local.Take(ctx, open, answers)
+		l.tellOfBans(open, answers, true)
 	}
 	for i := range decisions {
 		if !decisions[i].Answered {

@@ -3,6 +3,7 @@ package engine_test
 import (
 	"context"
 	"errors"
+	"reflect"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -111,9 +112,10 @@ func TestConfigRoundTrips(t *testing.T) {
 	for _, config := range []engine.PolicyConfig{
 		{Window: time.Hour, Ban: time.Minute}, {Algorithm: engine.Concurrency{}}, {Algorithm: engine.SlidingWindow{}, Window: time.Hour},
 		{Algorithm: engine.GCRA{}, Window: time.Hour}, {Algorithm: engine.TokenBucket{}, Window: time.Hour, Burst: 9},
+		{Window: time.Hour, Ban: time.Minute, LaterBans: []time.Duration{time.Hour}, BanAfter: 3},
 	} {
 		config.Name, config.Limit = "api", 5
 		policy := newPolicy(t, config)
-		testenv.Equal(t, "the policy", *newPolicy(t, policy.Config()), *policy)
+		testenv.Equal(t, "the policies are equal", reflect.DeepEqual(newPolicy(t, policy.Config()), policy), true)
 	}
 }

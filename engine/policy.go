@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"fmt"
+	"slices"
 	"time"
 )
 
@@ -48,6 +49,16 @@ type PolicyConfig struct {
 	// claims that reserve, once settled units alone have used the limit up.
 	Ban time.Duration
 
+	// LaterBans are the lengths of a key's second ban, its third, and so on. The
+	// last repeats. A key starts again at Ban after a day without a ban, or after
+	// the longest length if that is more.
+	LaterBans []time.Duration
+
+	// BanAfter, if set, starts a ban only at this many refusals, within one Window
+	// from the first of them. That holds for claims that reserve too, whose
+	// settled units then start none.
+	BanAfter int64
+
 	// Prefetch lets a process take units of a busy key from Redis ahead of time,
 	// and spend them without asking. The limit still holds, but a decision's
 	// figures can be a second old. It is not for an algorithm that logs or
@@ -78,6 +89,7 @@ type Policy struct {
 	calendar    *Calendar
 	traits      Traits
 	window, ban int64
+	bans        BanTerms
 	linger      int64
 	capacity    int64
 	id          string
@@ -90,7 +102,7 @@ func NewPolicy(config PolicyConfig) (*Policy, error) {
 		config.Algorithm = FixedWindow{}
 	}
 	traits := config.Algorithm.Traits()
-	if err := config.validate(traits); err != nil {
+	if err := cmp.Or(config.validate(traits), config.validateBans()); err != nil {
 		return nil, err
 	}
 	if traits.Bursts {
@@ -100,6 +112,7 @@ func NewPolicy(config PolicyConfig) (*Policy, error) {
 		config.Queue = cmp.Or(config.Queue, DefaultQueue)
 	}
 	p := &Policy{config: config, algorithm: config.Algorithm, ban: config.Ban.Microseconds(), capacity: cmp.Or(config.Burst, config.Limit)}
+	p.bans, p.config.LaterBans = config.banTerms(), slices.Clone(config.LaterBans)
 	p.window = cmp.Or(config.Window, leaseWindow).Microseconds()
 	var window fmt.Stringer = time.Duration(p.window) * time.Microsecond
 	if period := config.Calendar.Period; period != 0 {
@@ -113,8 +126,10 @@ func NewPolicy(config PolicyConfig) (*Policy, error) {
 	return p, nil
 }
 
-func (c PolicyConfig) validate(traits Traits) error {
-	const units, duration = "must be from 1 to 1000000000000, not %d", "must be from 1ms to 366d, not %s"
+const durationBounds = "must be from 1ms to 366d, not %s"
+
+func (c *PolicyConfig) validate(traits Traits) error {
+	const units = "must be from 1 to 1000000000000, not %d"
 	switch {
 	case c.Name == "":
 		return &PolicyError{"name", "is missing"}
@@ -143,9 +158,7 @@ func (c PolicyConfig) validate(traits Traits) error {
 	case traits.Leases:
 		return nil
 	case c.Calendar == Calendar{} && (c.Window < MinWindow || c.Window > MaxWindow):
-		return &PolicyError{"window", fmt.Sprintf(duration, c.Window)}
-	case c.Ban != 0 && (c.Ban < MinWindow || c.Ban > MaxWindow):
-		return &PolicyError{"ban", fmt.Sprintf(duration, c.Ban)}
+		return &PolicyError{"window", fmt.Sprintf(durationBounds, c.Window)}
 	case c.Calendar != Calendar{}:
 		return c.Calendar.validate()
 	case c.Burst > largestBurst(c.Limit, c.Window.Microseconds()):
@@ -196,7 +209,7 @@ func (p *Policy) Window() int64 { return p.window }
 // Linger returns for how many microseconds a counter must be kept after its units have lapsed.
 func (p *Policy) Linger() int64 { return p.linger }
 
-// Ban returns the length of a ban in microseconds, or 0.
+// Ban returns the length of a first ban in microseconds, or 0.
 func (p *Policy) Ban() int64 { return p.ban }
 
 // Claim asks for cost units for a key, under the policy's own limit.

@@ -112,7 +112,7 @@ func (r *waitingRequest) deadline(position int) time.Time {
 // the queue of the claim with the longest wait.
 func (r *waitingRequest) ask(ctx context.Context) (outcome Outcome, final bool, err error) {
 	asked := r.queues.clock().Now()
-	if outcome, err = r.limiter.take(ctx, r.claims, r.decisions); outcome != Refused {
+	if outcome, err = r.take(ctx); outcome != Refused {
 		if outcome == Admitted && r.arrival != 0 && ctx.Err() != nil {
 			r.limiter.GiveBack(r.claims, r.decisions, 0) // it left just as its turn came
 			return Failed, true, ctx.Err()
@@ -158,6 +158,17 @@ func (r *waitingRequest) ask(ctx context.Context) (outcome Outcome, final bool, 
 	return Refused, false, nil
 }
 
+// take asks the store. However often a request does, one refusal of each claim counts towards a ban.
+func (r *waitingRequest) take(ctx context.Context) (Outcome, error) {
+	outcome, err := r.limiter.take(ctx, r.claims, r.decisions)
+	for i := range r.claims {
+		if d := &r.decisions[i]; d.Answered && !d.Allowed {
+			r.claims[i].Tentative = true
+		}
+	}
+	return outcome, err
+}
+
 // judge returns the refusing claim with the longest wait, or one for which the request cannot wait.
 func (r *waitingRequest) judge(asked time.Time) (position int, hopeless bool) {
 	position = -1
@@ -183,7 +194,7 @@ func (r *waitingRequest) judge(asked time.Time) (position int, hopeless bool) {
 // confirm makes the store's refusal of a claim final, so that it starts its ban.
 func (r *waitingRequest) confirm(ctx context.Context, position int, cause error) (Outcome, error) {
 	c, d := &r.claims[position], r.decisions[position]
-	if !c.waits() || c.Policy.ban == 0 || c.Reserve || d.BannedFor > 0 {
+	if !c.waits() || c.Policy.ban == 0 || c.bansBySettling() || d.BannedFor > 0 {
 		return Refused, cause
 	}
 	return r.refuse(ctx, position, d.RetryAfter)
@@ -200,7 +211,7 @@ func (r *waitingRequest) standBehind(ctx context.Context, position int) (turnIn 
 	_, _ = r.takeRefused(ctx, position) // without an answer it waits, and finds out in its turn
 	r.decisions[position] = Decision{}
 	if other, hopeless := r.judge(asked); hopeless {
-		r.claims[other].Tentative = false
+		r.claims[other].Tentative = r.claims[other].Tentative && !r.claims[other].waits() // one that cannot wait has counted
 		r.innocent = true
 		return turnIn, true
 	}
@@ -268,7 +279,7 @@ func (r *waitingRequest) takeRefused(ctx context.Context, position int) (Outcome
 	c := &r.claims[position]
 	defer func(cost int64) { c.Cost = cost }(c.Cost)
 	c.Cost = c.Burst + 1
-	outcome, err := r.limiter.take(ctx, r.claims, r.decisions)
+	outcome, err := r.take(ctx)
 	if outcome == Unchecked {
 		r.limiter.GiveBack(r.claims, r.decisions, 0)
 	}

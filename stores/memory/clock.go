@@ -76,13 +76,13 @@ func (s *shard) moveBack(from, to int64) {
 		e := s.at(position)
 		p := s.shares.get(e.share).policy.Load()
 		// Moving forgets when each unit was taken. After a short step, waiting it out is the smaller error.
-		if step := from - to; p == nil || e.rank != rankBan && (step < p.Window()/8 || p.Traits().Logs && step < p.Window()) {
+		if step := from - to; p == nil || e.rank < rankBan && (step < p.Window()/8 || p.Traits().Logs && step < p.Window()) {
 			continue
 		}
 		var cell engine.Cell
 		s.load(e, &cell)
-		if e.rank == rankBan {
-			cell = engine.MoveBan(cell, from, to)
+		if e.rank >= rankBan {
+			cell = engine.MoveBan(p, cell, from, to)
 		} else {
 			cell = engine.MoveCounter(p, cell, from, to)
 		}

@@ -16,6 +16,7 @@ const (
 	rankRefused
 	rankSlots
 	rankBan
+	rankWarned // a ban's cell that counts refusals, while no ban runs
 )
 
 func rankOf(c *engine.Claim, used int64) rank {
@@ -34,6 +35,9 @@ const classCount = 5
 func (r rank) class() int {
 	if r < rankSpent {
 		return int(r / (rankSpent / 2))
+	}
+	if r == rankWarned {
+		r = rankRefused
 	}
 	return min(2+int(r-rankSpent), classCount-1)
 }

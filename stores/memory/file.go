@@ -27,6 +27,9 @@ type file struct {
 	behind  bool         // the file lacks more than the shards know of
 	failing bool         // the last save has failed, and that has been reported
 	onError func(error)
+
+	wanted    bool      // by Save, which had to put it off
+	restUntil time.Time // Save writes nothing before then
 }
 
 // Start reads [Options.File], and begins to save to it. The first call to the
@@ -133,6 +136,26 @@ func (s *Store) releaseFile() {
 		s.save(0)
 		_ = s.file.lock.Unlock() // it ends with the process anyway
 		s.file.lock = nil
+	}
+}
+
+// Save writes the file now, so that a crash does not lose a change. If the last
+// save was a moment ago, it does so later instead: saving takes a fiftieth of the time at most.
+func (s *Store) Save() {
+	f := &s.file
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if start := time.Now(); !start.Before(f.restUntil) {
+		s.save(saveInterval)
+		f.restUntil = start.Add(50 * time.Since(start))
+	} else if !f.wanted {
+		f.wanted = true
+		time.AfterFunc(f.restUntil.Sub(start), func() {
+			f.mu.Lock()
+			f.wanted = false
+			f.mu.Unlock()
+			s.Save()
+		})
 	}
 }
 

@@ -8,6 +8,7 @@ package memory
 //	P  a share's number (2) and its policy's fingerprint (16), likewise
 //	E  an entry's id (8), share (2), rank (1), expiry (4), four words and since (8 each)
 //	L  for the entry that follows: its log's first index and length, and each time and units (8 each)
+//	N  for the entry that follows: the length of its ban's name (4), and that
 //	T  the lengths of a name and a text (4 each), and both
 //
 // An entry can come twice, and the later one counts.
@@ -91,6 +92,7 @@ type entryCopy struct {
 	policy   engine.Fingerprint
 	logFirst int64
 	log      []engine.LogEntry
+	name     string
 }
 
 // saveStep is how many entries a save copies before it lets requests have the lock.
@@ -126,6 +128,9 @@ func (e *encoder) copyEntries(s *shard, end int) (start int) {
 			s.unsaved = max(s.unsaved, at.expires)
 		default:
 			c := entryCopy{entry: *at, policy: e.shares.get(at.share).fingerprint}
+			if at.rank == rankBan {
+				c.name = s.names[at.id]
+			}
 			if at.flags&hasLog != 0 {
 				c.logFirst, c.log = s.logs[at.id].log.Entries()
 				e.logs = append(e.logs, c.log...)
@@ -150,6 +155,9 @@ func (e *encoder) addEntry(c *entryCopy) {
 		for _, entry := range c.log {
 			e.buffer = appendWords(e.buffer, entry.Time, entry.Units)
 		}
+	}
+	if c.name != "" {
+		e.buffer = append(order.AppendUint32(append(e.buffer, 'N'), uint32(len(c.name))), c.name...)
 	}
 	e.buffer = append(order.AppendUint16(appendWords(append(e.buffer, 'E'), int64(c.id)), c.share), byte(c.rank))
 	e.buffer = appendWords(order.AppendUint32(e.buffer, c.expires), c.a, c.b, c.c, c.d, c.since)
@@ -222,6 +230,7 @@ func (s *Store) decode(file *io.SectionReader, second uint32) error {
 	s.hashKey = [...]uint64{uint64(d.word()), uint64(d.word())}
 
 	var log *engine.Log
+	var banName []byte
 	shard, policies := &s.shards[0], map[uint16]engine.Fingerprint{}
 	for d.err == nil {
 		switch kind, err := d.ReadByte(); {
@@ -244,9 +253,12 @@ func (s *Store) decode(file *io.SectionReader, second uint32) error {
 			id, policy := cellID(d.word()), policies[order.Uint16(d.next(2))]
 			e := entry{id: id, rank: rank(d.next(1)[0]), expires: order.Uint32(d.next(4))}
 			if e.a, e.b, e.c, e.d, e.since = d.word(), d.word(), d.word(), d.word(), d.word(); e.expires > second && d.err == nil {
-				shard.restore(&e, policy, log)
+				shard.restore(&e, policy, log, string(banName))
 			}
-			log = nil
+			log, banName = nil, nil
+		case kind == 'N':
+			banName = make([]byte, d.length(int64(order.Uint32(d.next(4))), 1))
+			_, _ = io.ReadFull(d, banName) // the checksum has shown the file to be whole
 		case kind == 'T':
 			name := make([]byte, d.length(int64(order.Uint32(d.next(4))), 1))
 			text := make([]byte, d.length(int64(order.Uint32(d.next(4))), 1))

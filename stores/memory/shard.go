@@ -14,11 +14,12 @@ type shard struct {
 	table
 
 	logs     map[cellID]weighedLog
+	names    map[cellID]string // of bans
 	shares   *shares
 	earliest uint32   // no entry expires before this second
 	unsaved  uint32   // the latest expiry of an entry that has changed since the last save
 	hand     int      // where the search for a victim goes on
-	_        [32]byte // to two cache lines
+	_        [24]byte // to two cache lines
 }
 
 type weighedLog struct {
@@ -51,7 +52,10 @@ func (s *shard) saveRecord(at *place, c *engine.Claim, r *engine.Record, now int
 	}
 	grew = s.save(at.id, at.counter, c.Policy, &r.Counter, rank, now)
 	if c.Policy.Ban() > 0 && r.Ban.Changed {
-		grew = s.save(at.id.ban(), s.find(at.id.ban()), c.Policy, &r.Ban, rankBan, now) || grew
+		if rank = rankBan; r.Ban.A <= now {
+			rank = rankWarned
+		}
+		grew = s.save(at.id.ban(), s.find(at.id.ban()), c.Policy, &r.Ban, rank, now) || grew
 	}
 	return grew
 }
@@ -109,7 +113,7 @@ func (s *shard) add(id cellID, policy engine.Fingerprint, p *engine.Policy, rank
 }
 
 // restore puts a saved entry back. It takes the lock itself.
-func (s *shard) restore(saved *entry, policy engine.Fingerprint, log *engine.Log) {
+func (s *shard) restore(saved *entry, policy engine.Fingerprint, log *engine.Log, name string) {
 	s.Lock()
 	defer s.Unlock()
 	s.remove(saved.id)
@@ -119,6 +123,16 @@ func (s *shard) restore(saved *entry, policy engine.Fingerprint, log *engine.Log
 	if log != nil {
 		s.setLog(e, log)
 	}
+	if name != "" {
+		s.setName(e, name)
+	}
+}
+
+func (s *shard) setName(e *entry, name string) {
+	if s.names == nil {
+		s.names = map[cellID]string{}
+	}
+	s.names[e.id] = name
 }
 
 func (s *shard) setLog(e *entry, log *engine.Log) (grew bool) {
@@ -163,6 +177,11 @@ func (s *shard) remove(id cellID) {
 	}
 	if e.flags&hasLog != 0 {
 		s.setLog(e, nil)
+	}
+	if e.rank >= rankBan {
+		if delete(s.names, id); len(s.names) == 0 {
+			s.names = nil // a map keeps its size
+		}
 	}
 	s.shares.get(e.share).classes[e.rank.class()].Add(-1)
 	s.shares.addWeight(e.share, -1)

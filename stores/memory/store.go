@@ -44,8 +44,8 @@ type Options struct {
 	OnFull func(largest *engine.Policy)
 
 	// File, if set, keeps counters and bans through a restart. It is written by
-	// Close and every 30 seconds, and holds only digests of keys. Slots are left
-	// out. One process at a time can use it, and locks a second file beside it.
+	// Close and every 30 seconds, and holds digests of keys and the names of bans.
+	// Slots are left out. One process at a time can use it, and locks a second file beside it.
 	File string
 
 	// OnFileError is told once of each problem with File. The store works on without it.
@@ -125,6 +125,9 @@ func (s *Store) SetMaxKeys(maxKeys int) {
 // Keys returns the size of the store, counted as [Options.MaxKeys] counts it.
 func (s *Store) Keys() int64 { return s.shares.weight.Load() }
 
+// MaxKeys returns the bound on [Store.Keys].
+func (s *Store) MaxKeys() int64 { return s.maxKeys.Load() }
+
 // Evictions returns how many keys were dropped before they expired.
 func (s *Store) Evictions() uint64 { return s.evictions.Load() }
 
@@ -135,12 +138,21 @@ type place struct {
 	counter *entry // nil for a new key; valid while the shard is locked and unchanged
 }
 
-// locate digests a key. The hash's own key is secret, so nobody can choose keys
-// that collide. It is not hash/maphash, whose seeds cannot be saved.
-func (s *Store) locate(p *engine.Policy, key string) place {
+// digest has a secret key of its own, so nobody can choose keys that collide.
+// It is not hash/maphash, whose seeds cannot be saved.
+func (s *Store) digest(key string) (uint64, uint8) {
 	s.Start()
 	first, second := siphash.Hash128(s.hashKey[0], s.hashKey[1], unsafe.Slice(unsafe.StringData(key), len(key)))
-	return place{id: cellID(first ^ p.Fingerprint().High), shard: uint8(second ^ p.Fingerprint().Low)}
+	return first, uint8(second)
+}
+
+func placeOf(p *engine.Policy, first uint64, second uint8) place {
+	return place{id: cellID(first ^ p.Fingerprint().High), shard: second ^ uint8(p.Fingerprint().Low)}
+}
+
+func (s *Store) locate(p *engine.Policy, key string) place {
+	first, second := s.digest(key)
+	return placeOf(p, first, second)
 }
 
 // scratch is the working memory of one call.
@@ -227,25 +239,21 @@ func (s *Store) apply(at *place, adjustment *engine.Adjustment, record *engine.R
 
 // Inspect implements [engine.Store]. It never fails.
 func (s *Store) Inspect(_ context.Context, claim engine.Claim) (engine.Decision, error) {
-	at := s.locate(claim.Policy, claim.Key)
+	return s.inspect(claim, s.locate(claim.Policy, claim.Key)), nil
+}
+
+func (s *Store) inspect(claim engine.Claim, at place) engine.Decision {
 	shard := &s.shards[at.shard]
 	shard.Lock()
 	defer shard.Unlock()
 	var record engine.Record
 	shard.loadRecord(&at, claim.Policy, &record)
-	return engine.Inspect(claim, record, s.clock.now()), nil
+	return engine.Inspect(claim, record, s.clock.now())
 }
 
 // Reset implements [engine.Store]. It never fails.
-func (s *Store) Reset(_ context.Context, policy *engine.Policy, key string) error {
-	at := s.locate(policy, key)
-	shard := &s.shards[at.shard]
-	shard.Lock()
-	defer shard.Unlock()
-	for _, id := range []cellID{at.id, at.id.ban(), at.id.tally()} {
-		shard.remove(id)
-	}
-	return nil
+func (s *Store) Reset(ctx context.Context, policy *engine.Policy, key string) error {
+	return s.ResetID(ctx, policy, s.IDOf(key))
 }
 
 var _ engine.Store = (*Store)(nil)

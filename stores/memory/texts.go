@@ -6,7 +6,7 @@ import (
 	"sync"
 )
 
-// texts are small values that are saved with the counters, because they say whose those are.
+// texts are small values that are saved with the counters, such as those that say whose the counters are.
 type texts struct {
 	mu      sync.Mutex
 	byName  map[string]string
@@ -24,6 +24,14 @@ func (s *Store) Update(_ context.Context, name string, change func(string) strin
 		t.byName[name], t.unsaved = text, true
 	}
 	return nil
+}
+
+// Read returns a text of [Store.Update], or "". It never fails.
+func (s *Store) Read(_ context.Context, name string) (string, error) {
+	s.Start()
+	s.texts.mu.Lock()
+	defer s.texts.mu.Unlock()
+	return s.texts.byName[name], nil
 }
 
 func (t *texts) hasUnsaved() bool {

@@ -97,9 +97,14 @@ func (s *Store) Take(ctx context.Context, claims []engine.Claim, decisions []eng
 				p.stock.giveAllBack(ctx)
 				p.unspent = 0
 			}
-			plans[i].ahead, plans[i].tentative = 0, false
+			// A refusal that was not tentative has counted towards a ban, and must not again.
+			plans[i].ahead, plans[i].tentative = 0, !plans[i].tentative && decisions[i].Answered && !decisions[i].Allowed
 		}
+		first := slices.Clone(decisions)
 		err = s.ask(ctx, r, claims, decisions)
+		for i := range decisions {
+			decisions[i].BanStarted = max(decisions[i].BanStarted, first[i].BanStarted)
+		}
 	}
 	refused := engine.Refuses(claims, decisions)
 	for i, p := range plans {

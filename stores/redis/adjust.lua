@@ -26,7 +26,9 @@ end
 local function apply(claim, offset)
   local key, _, tally_key, stamp, refund, charge, settled, following = unpack_from('<HHHdddd', input, offset)
   local _, new_stamp = amend(claim, key, stamp, refund, charge)
-  local burst, ban = claim[10], claim[13]
-  local banned_for = ban > 0 and ban_left(offset + 2, settled > 0 and amend(claim, tally_key, 0, 0, settled) >= burst and ban)
-  return pack('<BBdddddd', 0, 1, 0, 0, 0, banned_for or 0, new_stamp, 0), following
+  local banned_for, started = 0, 0
+  if claim[13] > 0 then
+    banned_for, started = ban_left(claim, offset + 2, settled > 0 and amend(claim, tally_key, 0, 0, settled) >= claim[10])
+  end
+  return pack('<BBddddddd', 0, 1, 0, 0, 0, banned_for, new_stamp, 0, started), following
 end

@@ -13,7 +13,7 @@ local function decide(claim, offset, slot, count, admit, inspect)
   local low, high = byte(input, offset, offset + 1)
   local key, twin, following = low + 256 * high, claim[5], claim[6]
   local limit, burst, window, cost, ban, need = claim[9], claim[10], claim[11], claim[12], claim[13], claim[14]
-  local used, must_save, room, banned_for, since, expiry = 0, false, false, 0
+  local used, must_save, room, banned_for, started, since, expiry = 0, false, false, 0, 0
 
   if burst > 0 then
     since, expiry = read(claim, key, twin[1])
@@ -23,7 +23,7 @@ local function decide(claim, offset, slot, count, admit, inspect)
     end
     room = need == 0 or need <= burst - used
     if ban > 0 then
-      banned_for = ban_left(offset + 2, not room and claim[7] == 1 and not inspect and ban)
+      banned_for, started = ban_left(claim, offset + 2, not room and claim[7] == 1 and not inspect)
     end
   end
   local fits = room and banned_for == 0
@@ -62,7 +62,7 @@ local function decide(claim, offset, slot, count, admit, inspect)
   if stamp then
     output[slot] = pack('<BI7I7I6', fitting, reset, stamp, used)
   else
-    output[slot] = pack('<BBdddddd', 0, fitting, used, wait, reset, banned_for, 0, steady)
+    output[slot] = pack('<BBddddddd', 0, fitting, used, wait, reset, banned_for, 0, steady, started)
   end
   return admit, fitting
 end

@@ -99,11 +99,13 @@ func (f *floods) learn(claims []engine.Claim, decisions []engine.Decision, sent,
 	answer := &floodAnswer{decisions: slices.Clone(decisions), received: now, until: sent + min(steady, floodMemory-sent%floodMemory)}
 	for i := range claims {
 		c, d := &claims[i], &decisions[i]
-		switch {
+		switch answer.decisions[i].BanStarted = 0; {
 		case d.Allowed:
 			continue
 		case d.BannedFor > 0:
 			answer.until = min(answer.until, sent+d.BannedFor) // the next refusal starts another
+		case countsRefusals(claim{Claim: *c}):
+			return
 		case d.Never:
 		case c.Policy.Leases():
 			return // a slot can be free at any moment

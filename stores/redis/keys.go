@@ -1,7 +1,6 @@
 package redis
 
 import (
-	"crypto/sha256"
 	"encoding/base64"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
@@ -12,12 +11,9 @@ import (
 const formatVersion = "v1"
 
 // digest stands for a client's key, which never reaches Redis.
-type digest [16]byte
+type digest = engine.KeyID
 
-func digestOf(key string) digest {
-	sum := sha256.Sum256([]byte(key))
-	return digest(sum[:len(digest{})])
-}
+func digestOf(key string) digest { return engine.DigestOf(key) }
 
 // part is the suffix that tells the keys of one record apart.
 type part string
@@ -25,6 +21,7 @@ type part string
 const (
 	counterPart part = ""
 	banPart     part = ":ban"
+	namePart    part = ":ban:name"
 	tallyPart   part = ":settled"
 	pagesSuffix      = ":log"
 )
@@ -47,7 +44,7 @@ func appendKey(name []byte, prefix string, d digest, policy *engine.Policy, p pa
 // recordKeys returns the name of every key that a record can have.
 func recordKeys(prefix string, d digest, policy *engine.Policy) []string {
 	var names []string
-	for _, p := range []part{counterPart, counterPart + pagesSuffix, banPart, tallyPart, tallyPart + pagesSuffix} {
+	for _, p := range []part{counterPart, counterPart + pagesSuffix, banPart, namePart, tallyPart, tallyPart + pagesSuffix} {
 		names = append(names, string(appendKey(nil, prefix, d, policy, p)))
 	}
 	return names

@@ -76,6 +76,8 @@ func (s *Store) takeByKey(ctx context.Context, deadline instant, claims []engine
 		stepClaims, stepDecisions := make([]engine.Claim, len(step.positions)), make([]engine.Decision, len(step.positions))
 		for i, position := range step.positions {
 			stepClaims[i] = claims[position]
+			// A dry run's refusal does not end the request, so it will be asked about again.
+			stepClaims[i].Tentative = claims[position].Tentative || step.checkOnly && claims[position].DryRun
 		}
 		op := opTake
 		if refused || step.checkOnly {

@@ -5,6 +5,7 @@ import (
 	"encoding/hex"
 	"fmt"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -63,7 +64,9 @@ func TestStoredFormatV1(t *testing.T) {
 	policies := fill(t, store, &clock)
 	fixture, err := os.ReadFile("testdata/format-v1.txt")
 	testenv.Check(t, err)
-	testenv.Equal(t, "what is written", dump(t, server), string(fixture))
+	// A ban's number and its start stand in words that the release left at zero, and so change the check.
+	written := regexp.MustCompile(`(:ban \w{14})010{40}\w{14}(\w{12})\w{6}`).ReplaceAllString(dump(t, server), "$1 $2")
+	testenv.Equal(t, "what is written", written, regexp.MustCompile(`(:ban \w{14})0{56}(\w{12})\w{6}`).ReplaceAllString(string(fixture), "$1 $2"))
 	testenv.Equal(t, "the client's key is stored", strings.Contains(string(fixture), "secret-key"), false)
 
 	server.Do("flushall")
@@ -76,6 +79,12 @@ func TestStoredFormatV1(t *testing.T) {
 			server.Do("hset", fields[0], fields[2], value)
 		}
 	}
+	listed := 0
+	testenv.Check(t, store.Bans(t.Context(), policies, func(ban engine.RunningBan) bool {
+		listed++
+		return ban.ID == store.IDOf("secret-key") && ban.Since.IsZero()
+	}))
+	testenv.Equal(t, "bans listed", listed, 5)
 	for _, p := range policies {
 		decision := store.must(t, p.Claim("secret-key", 1))
 		testenv.Equal(t, p.ID()+" used", decision.Used, 41)

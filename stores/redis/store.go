@@ -48,6 +48,7 @@ type Store struct {
 	prefetcher *prefetch.Store
 	senders    senders
 	recoveries atomic.Int64   // calls whose receipt is being read
+	naming     atomic.Int64   // bans whose name is on its way
 	limiter    engine.Limiter // for the store's own refunds
 
 	clockSkew  atomic.Int64 // in microseconds; see serverTime
@@ -225,6 +226,9 @@ func (s *Store) Adjust(ctx context.Context, a engine.Adjustment) (int64, error) 
 		if err != nil {
 			return 0, err
 		}
+		if a.BanStarted != nil {
+			*a.BanStarted = r.readings[0].BanStarted
+		}
 		return r.readings[0].Stamp, nil
 	}
 	err := s.do(r)
@@ -250,12 +254,7 @@ func (s *Store) Reset(ctx context.Context, policy *engine.Policy, key string) er
 }
 
 func (s direct) Reset(ctx context.Context, policy *engine.Policy, key string) error {
-	defer s.refusals.forget(policy, digestOf(key)) // afterwards, or a flood would be remembered again in between
-	args := []any{"unlink"}
-	for _, name := range recordKeys(s.options.KeyPrefix, digestOf(key), policy) {
-		args = append(args, name)
-	}
-	return s.process(ctx, goredis.NewIntCmd(ctx, args...))
+	return s.ResetID(ctx, policy, digestOf(key))
 }
 
 var _ engine.Store = (*Store)(nil)

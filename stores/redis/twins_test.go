@@ -47,6 +47,9 @@ func newTrace(t *testing.T, server *redistest.Server, seed uint64, algorithm eng
 			if seed%2 == 0 {
 				config.Ban = max(engine.MinWindow, window/8)
 			}
+			if seed%4 == 0 {
+				config.LaterBans, config.BanAfter = []time.Duration{max(engine.MinWindow, window/3), window}, tr.Int64N(4)
+			}
 		}
 		p, err := engine.NewPolicy(config)
 		testenv.Check(t, err)
@@ -112,11 +115,15 @@ func (tr *trace) adjust() {
 		a.Charge = upTo(tr.Rand, min(engine.MaxUnits, a.Claim.Burst))
 	}
 	a.Settled = a.Claim.Cost - a.Refund + a.Charge
+	var bans [2]int32
+	a.BanStarted = &bans[0]
 	want, err := tr.inGo.Adjust(tr.Context(), a)
 	testenv.Check(tr, err)
+	a.BanStarted = &bans[1]
 	got, err := tr.inLua.Adjust(tr.Context(), a)
 	testenv.Check(tr, err)
 	testenv.Equal(tr, "stamp", got, want)
+	testenv.Equal(tr, "the ban that it starts", bans[1], bans[0])
 	tr.inspect(a.Claim)
 }
 

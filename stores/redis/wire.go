@@ -13,7 +13,7 @@ package redis
 // Keys are indexes into KEYS, and count merges identical requests. The reply has
 // a verdict for each claim of a run, and more if only some of the run fit:
 //
-//	verdict     0 (1), count (1), then a reading in six doubles
+//	verdict     0 (1), count (1), then a reading in seven doubles
 //	charge      count (1), reset (7), stamp (7), used (6)
 //
 // The second is short for an admitted claim. Any text after the last is why
@@ -21,7 +21,10 @@ package redis
 //
 // Three more arguments can follow, of which any can be empty: the time of a
 // test's clock; the number of the call's receipt, whose key is then the last in
-// KEYS; and the starts of calendar windows, five doubles at each term's offset.
+// KEYS; and tables of doubles. The terms "ban" and "calendar" are offsets in those:
+//
+//	ban         after, memory, the number of lengths, the lengths; the offset is 0 for no ban
+//	calendar    the starts of five windows
 
 import (
 	"encoding/binary"
@@ -48,7 +51,7 @@ const (
 
 const (
 	maxRun      = math.MaxUint8
-	verdictSize = 2 + 6*8
+	verdictSize = 2 + 7*8
 	chargeSize  = 1 + 7 + 7 + 6
 )
 
@@ -66,8 +69,8 @@ type encoder struct {
 	ends    []int // of each name
 	payload []byte
 
-	calendars []byte
-	store     *Store
+	tables []byte
+	store  *Store
 }
 
 var encoders = sync.Pool{New: func() any { return &encoder{indexes: map[keyID]uint16{}} }}
@@ -90,7 +93,7 @@ func (s *Store) newCall(requests []*request, conn *connection, from *sender) *ca
 	}()
 	clear(e.indexes)
 	e.needs = needs{twins: e.twins[:0]}
-	e.store, e.names, e.ends, e.payload, e.calendars = s, e.names[:0], e.ends[:0], e.payload[:0], e.calendars[:0]
+	e.store, e.names, e.ends, e.payload, e.tables = s, e.names[:0], e.ends[:0], e.payload[:0], e.tables[:0]
 
 	for _, r := range requests {
 		source = source || r.needsSource
@@ -120,7 +123,7 @@ func (s *Store) newCall(requests []*request, conn *connection, from *sender) *ca
 		args, start = append(args, names[start:end]), end
 	}
 	args = append(args, string(e.payload))
-	optional := []string{"", c.receipt.number, string(e.calendars)}
+	optional := []string{"", c.receipt.number, string(e.tables)}
 	if s.options.Clock != nil {
 		optional[0] = strconv.FormatInt(s.options.Clock().UnixMicro(), 10)
 	}
@@ -139,11 +142,14 @@ func (s *Store) newCall(requests []*request, conn *connection, from *sender) *ca
 func runLength(requests []*request) int {
 	first, count := requests[0], 1
 	for first.op == opTake && count < min(len(requests), maxRun) &&
-		requests[count].op == opTake && slices.Equal(requests[count].claims, first.claims) {
+		requests[count].op == opTake && slices.Equal(requests[count].claims, first.claims) && !slices.ContainsFunc(first.claims, countsRefusals) {
 		count++
 	}
 	return count
 }
+
+// countsRefusals reports whether each refusal of a claim changes what is stored.
+func countsRefusals(c claim) bool { return c.Policy.BanTerms().After > 1 && c.StartsBan() }
 
 // sameTerms reports whether two requests differ in their keys at most.
 func sameTerms(a, b *request) bool {
@@ -162,13 +168,13 @@ func (e *encoder) addGroup(requests []*request) []*request {
 		c := &first.claims[i]
 		twin, _ := e.twinOf(c.Policy)
 		e.payload = append(e.payload, byte(twin+1), bit(c.StartsBan()), bit(c.DryRun))
-		e.addNumbers(c.Limit, c.Burst, c.Policy.Window(), c.Cost, c.Ban(), c.Need())
-		e.payload = binary.LittleEndian.AppendUint32(e.payload, uint32(len(e.calendars)+1))
+		e.addNumbers(c.Limit, c.Burst, c.Policy.Window(), c.Cost, e.addBanTerms(c), c.Need())
+		e.payload = binary.LittleEndian.AppendUint32(e.payload, uint32(len(e.tables)+1))
 		e.addNumbers(c.Policy.Linger())
 		if calendar := c.Calendar(); calendar != nil {
 			now := e.store.serverTime()
 			for n := -1; n <= 3; n++ {
-				e.calendars = appendNumber(e.calendars, calendar.Start(now, n))
+				e.tables = appendNumber(e.tables, calendar.Start(now, n))
 			}
 		}
 	}
@@ -180,6 +186,19 @@ func (e *encoder) addGroup(requests []*request) []*request {
 	}
 	binary.LittleEndian.PutUint16(e.payload[runsAt:], runs)
 	return requests
+}
+
+// addBanTerms returns their offset.
+func (e *encoder) addBanTerms(c *claim) int64 {
+	if c.Ban() == 0 {
+		return 0
+	}
+	offset, terms := len(e.tables)+1, c.Policy.BanTerms()
+	e.tables = appendNumber(appendNumber(appendNumber(e.tables, terms.After), terms.Memory), int64(len(terms.Lengths)))
+	for _, length := range terms.Lengths {
+		e.tables = appendNumber(e.tables, length)
+	}
+	return int64(offset)
 }
 
 func (e *encoder) addRun(r *request, count int) {
@@ -257,7 +276,7 @@ func decode(reply string, requests []*request) error {
 				return errors.New("the script's reply is malformed")
 			}
 			for n, r := range requests[:count] {
-				r.readings[i] = last
+				r.readings[i], last.BanStarted = last, 0 // the first has started it
 				if last.Stamp != 0 {
 					r.readings[i].Used -= int64(count-1-n) * r.claims[i].Cost
 				}
@@ -283,7 +302,7 @@ func cutVerdict(reply string) (count int, r reading, rest string) {
 	case len(reply) >= verdictSize:
 		number := func(n int) int64 { return int64(math.Float64frombits(word(2+8*n, 8))) }
 		r.Reading = engine.Reading{Used: number(1), Wait: number(2), Reset: number(3), BannedFor: number(4), Stamp: number(5)}
-		r.steady = number(6)
+		r.steady, r.BanStarted = number(6), int32(number(7))
 		return int(reply[1]), r, reply[verdictSize:]
 	}
 	return 0, r, reply
