@@ -150,16 +150,28 @@ func (b *Body) Bytes() []byte {
 	return b.data
 }
 
-// Replace changes what later handlers read. old is a slice of [Body.Bytes], and may be empty.
-func (b *Body) Replace(r *http.Request, old, replacement []byte) {
+// Span is a part of a body. Unlike a slice, it does not keep the body in memory.
+type Span struct{ start, end int }
+
+// SpanOf returns where a slice of [Body.Bytes] lies. It may be empty.
+func (b *Body) SpanOf(part []byte) Span {
+	start := cap(b.Bytes()) - cap(part)
+	return Span{start, start + len(part)}
+}
+
+// Replace changes what later handlers read, unless the body has been released. It reports whether it has.
+func (b *Body) Replace(r *http.Request, old Span, replacement []byte) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	start := cap(b.data) - cap(old)
-	b.unread = net.Buffers{b.data[:start], replacement, b.data[start+len(old):]}
+	if b.data == nil {
+		return false
+	}
+	b.unread = net.Buffers{b.data[:old.start], replacement, b.data[old.end:]}
 	if r.ContentLength >= 0 {
-		r.ContentLength = int64(len(b.data) - len(old) + len(replacement))
+		r.ContentLength = int64(len(b.data) - (old.end - old.start) + len(replacement))
 		r.Header.Set("Content-Length", strconv.FormatInt(r.ContentLength, 10))
 	}
+	return true
 }
 
 // isEncoded reports whether a header names any content coding.

@@ -68,6 +68,7 @@ func TestFields(t *testing.T) {
 		{asForm, `password=a;b%&%75ser=a+n%6E&user=a%20nn`, "user", "a nn"},
 		{asForm, `user%5Bemail%5D=ann&user[name]=Ann`, "user.email", "ann"},
 		{asMultipart, parts("name=\"file\"; filename=\"user\"\n\nuser=no", "name=\"user\"\n\nann"), "user", "ann"},
+		{asMultipart, parts("name=\"file\"; filename=\"hostname=a.log\"\n\n1", "name=\"user\"\n\nann"), "user", "ann"},
 		{"image/png", "\x89PNG\x00", "user", ""},
 
 		{asJSON, `{"user":"new","user":"ann"}`, "user", "400"},
@@ -95,6 +96,8 @@ func TestFields(t *testing.T) {
 		{asForm, `+user%00x=ann`, "user", "400"},
 		{asForm, `user.name=ann`, "user_name", "400"},
 		{asForm, `user=new&%u0075ser=ann`, "user", "400"},
+		{asForm, `user=new&user%00%=ann`, "user", "400"},
+		{asForm, `user=new&user[%]=ann`, "user", "400"},
 		{asForm, `x=1;user=ann`, "user", "400"},
 		{asForm, `user=ann%`, "user", "400"},
 		{asForm, strings.Repeat("u=1&", maxNames+1), "user", "400"},
@@ -118,6 +121,7 @@ func TestTheQueryCannotContradictTheBody(t *testing.T) {
 	for _, test := range []struct{ method, query, body, want string }{
 		{"POST", "user=ann", "user=ann", "ann"},
 		{"POST", "user=ann", "", "ann"},
+		{"POST", "user=", "user=ann", "ann"},
 		{"GET", "user=ann", "", ""},
 		{"POST", "user=ann", "user=new", "400"},
 		{"POST", "user=ann", "password=guess", "400"},

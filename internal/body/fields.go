@@ -162,7 +162,7 @@ func (s *search) readQuery(query string, hasBody bool) {
 		switch {
 		case !hasBody:
 			s.results[i] = r
-		case r.err != nil || r.found && r.text != s.results[i].text:
+		case r.err != nil || r.text != "" && r.text != s.results[i].text:
 			s.refuse(i, "has another value in the query")
 		}
 	}

@@ -2,11 +2,13 @@ package body
 
 import (
 	"bytes"
+	"encoding/hex"
 	"io"
 	"mime"
 	"mime/multipart"
 	"net/http"
 	"net/url"
+	"regexp"
 	"strings"
 )
 
@@ -59,9 +61,7 @@ func (s *search) readForm(data []byte) {
 				s.refuseAll(errTooManyNames)
 				return
 			}
-			// IIS reads %u0061 as %61. A name that does not decode is nobody's.
-			unescaped, _ := url.QueryUnescape(strings.ReplaceAll(string(name), "%u00", "%"))
-			if path := s.pathOf(unescaped); path >= 0 {
+			if path := s.pathOf(unescapeName(name)); path >= 0 {
 				text, err := url.QueryUnescape(string(value))
 				if s.add(path, text); err != nil || len(piece) < len(pair) {
 					s.refuse(path, "is not properly URL-encoded")
@@ -70,6 +70,27 @@ func (s *search) readForm(data []byte) {
 		}
 	}
 }
+
+// unescapeName is as lenient as any server: PHP keeps an escape that is not valid, and IIS reads %u0061 as %61.
+func unescapeName(name []byte) string {
+	var text strings.Builder
+	for {
+		plain, rest, found := bytes.Cut(name, []byte("%"))
+		if text.Write(bytes.ReplaceAll(plain, []byte("+"), []byte(" "))); !found {
+			return text.String()
+		}
+		digits, decoded := bytes.TrimPrefix(rest, []byte("u00")), [1]byte{'%'}
+		if name = rest; len(digits) >= 2 {
+			if n, _ := hex.Decode(decoded[:], digits[:2]); n == 1 {
+				name = digits[2:]
+			}
+		}
+		text.WriteByte(decoded[0])
+	}
+}
+
+// nameParameter also finds one within quotes, as some parsers do.
+var nameParameter = regexp.MustCompile(`(?i);\s*name\s*[*=]`)
 
 var errNotMultipart = failure(http.StatusBadRequest, "the multipart body is malformed, or has over %d parts", maxParts)
 
@@ -97,8 +118,8 @@ func (s *search) readPart(part *multipart.Part) (wellFormed bool) {
 	}
 	_, parameters, err := mime.ParseMediaType(dispositions[0])
 	// Parsers differ on name* and on escapes in a name.
-	others := strings.ReplaceAll(strings.ToLower(dispositions[0]), "filename", "")
-	if err != nil || strings.Contains(others, "name*") || strings.Count(others, "name=") != 1 || strings.Contains(parameters["name"], `\`) {
+	names := nameParameter.FindAllString(dispositions[0], 2)
+	if err != nil || len(names) != 1 || strings.HasSuffix(names[0], "*") || strings.Contains(parameters["name"], `\`) {
 		return false
 	}
 	path := s.pathOf(parameters["name"])

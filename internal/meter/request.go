@@ -54,13 +54,17 @@ var (
 type Request struct {
 	input, output int64
 
-	// To ask for usage, replace old with options. Both are nil if there is no need.
-	old, options []byte
+	// To ask for usage, replace old with options. Without options there is no need.
+	old     body.Span
+	options []byte
 }
 
 // ReadRequest reads a call's body. Its errors are handler errors, and come with a Request all the same.
 func ReadRequest(b *body.Body, r *http.Request) (*Request, error) {
 	text := b.JSON()
+	if onlyCounts(r) {
+		return new(Request), nil
+	}
 	if text == nil {
 		if len(b.Bytes()) == 0 {
 			return new(Request), nil
@@ -98,7 +102,8 @@ func ReadRequest(b *body.Body, r *http.Request) (*Request, error) {
 	case len(raw[streamOptions]) > maxOptions:
 		return request, body.Ambiguous("stream_options", "is over 4 KiB")
 	case isOn(raw[stream]) && string(raw[includeUsage]) != "true":
-		request.old, request.options = usageOption(text, raw[streamOptions])
+		old, options := usageOption(text, raw[streamOptions])
+		request.old, request.options = b.SpanOf(old), options
 	}
 	return request, ambiguity
 }
@@ -107,6 +112,12 @@ func ReadRequest(b *body.Body, r *http.Request) (*Request, error) {
 // The others refuse the option.
 func TakesIncludeUsage(r *http.Request) bool {
 	return strings.Contains(strings.ToLower(r.URL.Path), "completions")
+}
+
+// onlyCounts reports whether a request asks for the size of a prompt, which costs nothing.
+func onlyCounts(r *http.Request) bool {
+	isSuffix := func(end string) bool { return strings.HasSuffix(r.URL.Path, end) }
+	return !TakesIncludeUsage(r) && slices.ContainsFunc([]string{"/count_tokens", ":countTokens", "/input_tokens", "/tokenize"}, isSuffix)
 }
 
 // isOn is true for 1 and "yes" too, as Python's servers read them.
@@ -191,10 +202,7 @@ func (q *Request) Estimate(kind Kind) (units int64) {
 
 // AskForUsage makes the request ask for the usage of its stream, and reports whether that has changed it.
 func (q *Request) AskForUsage(b *body.Body, r *http.Request) bool {
-	old, options := q.old, q.options
-	if q.old, q.options = nil, nil; options == nil || b.Bytes() == nil {
-		return false
-	}
-	b.Replace(r, old, options)
-	return true
+	options := q.options
+	q.options = nil
+	return options != nil && b.Replace(r, q.old, options)
 }

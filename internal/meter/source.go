@@ -68,6 +68,6 @@ type Reading struct {
 	Found bool // the response has reported Units
 	Final bool // no later part of it can change them
 
-	// Least is a lower bound for a response that was cut short, whatever it has reported.
+	// Least is a lower bound for a response that was cut short or has not reported its cost.
 	Least int64
 }

@@ -3,6 +3,7 @@ package meter
 import (
 	"bytes"
 	"slices"
+	"strings"
 
 	"github.com/go-faster/jx"
 
@@ -86,6 +87,7 @@ type usage struct {
 	figures [figures]int64
 	found   bool
 	final   bool
+	opening bool // the figures are those from before the answer
 
 	// Of the latest event.
 	hasFigures, hasChoice bool
@@ -132,6 +134,7 @@ func (u *usage) readFigure(path int, d *jx.Decoder) error {
 		units, ok, err := readUnits(d)
 		if ok {
 			u.figures[f], u.found, u.hasFigures = units, true, true
+			u.opening = strings.HasPrefix(u.paths[path].path, "message.")
 		}
 		return err
 	default:
@@ -150,7 +153,7 @@ func (u *usage) reading(kind Kind, p *progress) Reading {
 	}
 	output = max(output, f[totalTokens]-input) // some count reasoning only in the total
 
-	r := Reading{Found: u.found, Final: u.found && (u.final || p.ended)}
+	r := Reading{Found: u.found && (!u.opening || p.ended), Final: u.found && (u.final || p.ended)}
 	if kind&Input != 0 {
 		r.Units += input
 	}

@@ -55,7 +55,7 @@ func TestBodyFieldsInKeysCostsMatchersAndMaps(t *testing.T) {
 			limit {quota} 3
 		}`)
 	s.post("200", "/key", `{"user":"ann"}`)
-	s.post("200 429", "/key", "user=ann")
+	s.post("200 429", "/key", "user=+ann")
 	s.post("200", "/key", "user=bob")
 	s.post("200 200 429", "/cost", `{"n":4}`)
 	s.post("200 200 429", "/final", `{"n":5}`)

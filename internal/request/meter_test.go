@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -111,6 +112,8 @@ func TestCostsFromBodiesThatEndEarly(t *testing.T) {
 		{"just before the usage", "cost 50\nresponse_cost tokens", reply(200, llmtest.Events, strings.Repeat(delta, 3000)), true, 3000},
 		{"before any answer", "cost 50\nresponse_cost tokens", nil, true, 50},
 		{"a success with no usage", "cost 50\nresponse_cost tokens", reply(200, llmtest.JSON, "{}"), false, 50},
+		{"a long stream with no usage", "cost 50\nresponse_cost tokens", reply(200, llmtest.Events, strings.Repeat(delta, 3000)), false, 3000},
+		{"an error in a stream", "cost 500\nresponse_cost tokens", reply(200, llmtest.Events, start+"event: error\ndata: {}\n\n"), false, 500},
 		{"an error", "cost 50\nresponse_cost tokens", reply(400, llmtest.JSON, `{"error":{}}`), false, 0},
 		{"a status that is not listed", "response_cost tokens 2xx", reply(500, llmtest.JSON, llmtest.Samples["chat"].Body), false, 0},
 		{"a number", "response_cost json extensions.cost", reply(200, llmtest.JSON, `{"extensions":{"cost":77}}`), false, 77},
@@ -153,6 +156,7 @@ func TestEstimates(t *testing.T) {
 		{"POST /v1/chat", `{"options":{"num_predict":-1}}`, 1024},
 		{"POST /v1/embeddings", `{"input":"a"}`, 0},
 		{"POST /input", `{"max_tokens":100}`, 0},
+		{"POST /v1/messages/count_tokens", `{"max_tokens":100}`, 1 - 5},
 		{"GET /v1/models", ``, 1},
 		{chat, `{"max_tokens":1e99,"n":1e99}`, 100_000 - 7},
 	} {
@@ -220,4 +224,16 @@ func TestTheAccessLogHasEveryFinalCost(t *testing.T) {
 	for i, want := range [][2]string{{`"cost":165`, `"model":"a"`}, {`"cost":101`, `"model":"b"`}, {`"cost":0`, `"model":"c"`}} {
 		testenv.Equal(t, lines[i], fmt.Sprint(strings.Count(lines[i], want[0]), strings.Count(lines[i], want[1]), strings.Count(lines[i], `"other"`)), "1 1 0")
 	}
+}
+
+func TestALongResponseDoesNotHoldItsRequestsBody(t *testing.T) {
+	s := newSite(t, "ratelimit_engine 1000 1h {\ncost tokens\nkey {body.model}\n}")
+	call := `{"model":"m","stream":true,"prompt":"` + strings.Repeat("x", 8<<20) + `"}`
+	before := testenv.LiveHeap()
+	s.call(func(_ http.ResponseWriter, r *http.Request) error {
+		_, err := io.Copy(io.Discard, r.Body)
+		testenv.Equal(t, "under 1 MiB is held", testenv.LiveHeap()-before < 1<<20, true)
+		return err
+	}, chat, call)
+	runtime.KeepAlive(call)
 }

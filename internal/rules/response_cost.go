@@ -87,7 +87,7 @@ func (r *Rule) FinalCost(reserved int64, response *Response, replacer *caddy.Rep
 		hint.Once(r.Logger, "a response had no usage in its body, so the reserved cost stands", r.Name+" "+c.Source.String(),
 			"check that the upstream reports it, in a body whose Content-Type is JSON or text/event-stream; missing_cost_total counts further ones")
 	}
-	return reserved, true, true
+	return max(reserved, reading.Least), true, true
 }
 
 func (r *Rule) readPlaceholder(response *Response, replacer *caddy.Replacer) meter.Reading {
