@@ -67,6 +67,8 @@ func (a *App) Provision(ctx caddy.Context) error {
 			return fmt.Errorf("backend %q: %w", name, err)
 		}
 	}
+	a.registry.Log = observe.RefusalLog{Logger: ctx.Logger(), Sampler: a.sampler, Events: a.events, Origin: ctx}
+	a.registry.FollowManual()
 	return ctx.GetMetricsRegistry().Register(observe.Collector(rules.Collect))
 }
 

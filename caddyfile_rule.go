@@ -41,7 +41,8 @@ func (r *writtenRule) options(h httpcaddyfile.Helper) syntax.Options {
 		"on_missing_key": syntax.String(&r.OnMissingKey),
 		"match":          r.readMatch,
 		"response_cost":  r.readResponseCost,
-		"ban":            syntax.Value(&r.Ban, syntax.ParseDuration),
+		"ban":            r.readBan,
+		"ban_after":      syntax.Int(&r.BanAfter, 1),
 		"dry_run":        syntax.Flag(&r.DryRun),
 		"prefetch":       syntax.Flag(&r.Prefetch),
 	}
@@ -144,6 +145,14 @@ func (r *writtenRule) readResponseCost(option string, d *caddyfile.Dispenser) er
 	return nil
 }
 
+func (r *writtenRule) readBan(option string, d *caddyfile.Dispenser) (err error) {
+	for err == nil && (len(r.Ban) == 0 || d.CountRemainingArgs() > 0) {
+		r.Ban = append(r.Ban, 0)
+		err = syntax.Value(&r.Ban[len(r.Ban)-1], syntax.ParseDuration)(option, d)
+	}
+	return err
+}
+
 func (r *writtenRule) readMatch(option string, d *caddyfile.Dispenser) error {
 	if d.NextArg() {
 		if strings.ContainsAny(d.Val()[:min(1, len(d.Val()))], "/@*") {
@@ -229,6 +238,7 @@ func (r *writtenRule) inherit(from *writtenRule) {
 	inheritIf(take("match", true), &r.MatcherSetsRaw, from.MatcherSetsRaw)
 	inheritIf(take("response_cost", !traits.Leases), &r.ResponseCost, from.ResponseCost)
 	inheritIf(take("ban", !traits.Leases), &r.Ban, from.Ban)
+	inheritIf(take("ban_after", len(r.Ban) > 0), &r.BanAfter, from.BanAfter)
 	inheritIf(take("dry_run", true), &r.DryRun, from.DryRun)
 	inheritIf(take("prefetch", !traits.Leases && !traits.Logs && r.ResponseCost == nil), &r.Prefetch, from.Prefetch)
 }
@@ -241,7 +251,7 @@ func inheritIf[T any](condition bool, option *T, value T) {
 
 // checkInherited fails on a default that no rule block takes.
 func (r *writtenRule) checkInherited(blocks []*writtenRule) error {
-	for _, option := range []string{"window", "timezone", "reset_day", "queue", "burst", "response_cost", "ban", "prefetch"} {
+	for _, option := range []string{"window", "timezone", "reset_day", "queue", "burst", "response_cost", "ban", "ban_after", "prefetch"} {
 		has := func(block *writtenRule) bool { _, has := block.lines[option]; return has }
 		if len(blocks) > 0 && has(r) && !slices.ContainsFunc(blocks, has) {
 			return syntax.Mistakef(option, "applies to no rule here: remove it")

@@ -71,8 +71,15 @@ func (c *ruleCompiler) policy() error {
 		return err
 	}
 	config := engine.PolicyConfig{
-		Name: c.config.Name, Window: time.Duration(c.config.Window.Duration), Ban: time.Duration(c.config.Ban),
+		Name: c.config.Name, Window: time.Duration(c.config.Window.Duration), BanAfter: int64(c.config.BanAfter),
 		Wait: time.Duration(c.config.Wait), Queue: c.config.Queue, Prefetch: c.config.Prefetch,
+	}
+	for i, length := range c.config.Ban {
+		if i == 0 {
+			config.Ban = time.Duration(length)
+		} else {
+			config.LaterBans = append(config.LaterBans, time.Duration(length))
+		}
 	}
 	if config.Calendar, err = c.calendar(); err != nil {
 		return err

@@ -96,7 +96,7 @@ type Handler struct {
 	// a 413. Default: 32 MB.
 	MaxBody Bytes `json:"max_body,omitempty"`
 
-	// Put the key itself in refusal logs and events. It may be a secret.
+	// Put the key itself in logs, events and the lists of clients and bans. It may be a secret.
 	LogKey bool `json:"log_key,omitempty"`
 
 	// A path, such as `/v1/usage`, at which a GET gets the caller's own state
@@ -133,7 +133,7 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 	if err != nil {
 		return err
 	}
-	h.compiled, compiled.Clock = compiled, app.scope.Clock
+	h.compiled, compiled.Clock, compiled.Manual = compiled, app.scope.Clock, app.registry.Manual
 	compiled.Surroundings = request.Surroundings{ErrorRoutes: true, Intercept: true, DeferredHeaders: true}
 	if at != nil {
 		compiled.Surroundings = request.Surroundings{ErrorRoutes: at.MayMeetErrorRoutes(), Intercept: at.MayBeIntercepted(), DeferredHeaders: at.MayMeetDeferredHeaders()}
@@ -158,7 +158,10 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 		compiled.Rules[0].Inputs = append(compiled.Rules[0].Inputs, h.inputs(compiled, at)...)
 	}
 	for i, rule := range compiled.Rules {
-		rule.Logger = logger
+		rule.Logger, rule.ShowsKeys, rule.Exempt = logger, h.LogKey, compiled.Exempt
+		rule.NotePublicKeys(func(name string) bool {
+			return strings.HasPrefix(name, placeholder.JWT) && h.JWT != nil && !h.JWT.Unverified || at != nil && at.IsConstant(name)
+		})
 		err := cmp.Or(compiled.Backend.CheckAlgorithm(rule.Policy.Config().Algorithm), app.registry.Add(rule, compiled.Backend.Backend))
 		if err == nil && at != nil {
 			err = place(rule, at)

@@ -63,8 +63,14 @@ type Rule struct {
 	ResponseCost *ResponseCost `json:"response_cost,omitempty"`
 
 	// How long a key is shut out once this rule refuses it or, with
-	// `response_cost`, once settled units alone have used the limit up.
-	Ban Duration `json:"ban,omitempty"`
+	// `response_cost`, once settled units alone have used the limit up. With
+	// several lengths, each new ban takes the next, and the last repeats. A key
+	// starts again after a day without a ban, or the longest length if that is more.
+	Ban Durations `json:"ban,omitempty"`
+
+	// Start a ban only at this many refusals within one window, also with
+	// `response_cost`. Default: the first.
+	BanAfter int `json:"ban_after,omitempty"`
 
 	// How long a request that does not fit may wait for its turn, up to 1h.
 	// Default: it is refused at once.

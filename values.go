@@ -24,6 +24,23 @@ type (
 	Bytes = syntax.Bytes
 )
 
+// Durations is a list of durations. In JSON one will do for a list of one.
+type Durations []Duration
+
+// MarshalJSON implements json.Marshaler.
+func (d Durations) MarshalJSON() ([]byte, error) {
+	if len(d) == 1 { // the names of unnamed rules depend on this form
+		return json.Marshal(d[0])
+	}
+	return json.Marshal([]Duration(d))
+}
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (d *Durations) UnmarshalJSON(data []byte) (err error) {
+	*d, err = syntax.List[Duration](data)
+	return err
+}
+
 // Keys are the JSON of a rule's key resolvers. One will do for a list of one,
 // and a string for a resolver without options or for a placeholder's template.
 type Keys []json.RawMessage

@@ -27,7 +27,9 @@ func (*Global) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 func (*Global) Resolve(*http.Request) (Key, error) { return globalKey, nil }
 
 // Describe implements [Describer].
-func (*Global) Describe() Description { return Description{NeverMissing: true} }
+func (*Global) Describe() Description {
+	return Description{Source: globalKey.Source, NeverMissing: true}
+}
 
 // KeyOf implements [Resolver]. Operators call the key "global".
 func (*Global) KeyOf(values []string) Key {

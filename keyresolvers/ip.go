@@ -68,7 +68,7 @@ func (ip *IP) Resolve(r *http.Request) (Key, error) {
 
 // Describe implements [Describer].
 func (*IP) Describe() Description {
-	return Description{Placeholders: []string{placeholder.ClientIP}, NeverMissing: true}
+	return Description{Placeholders: []string{placeholder.ClientIP}, Source: ipSource, NeverMissing: true}
 }
 
 // KeyOf implements [Resolver]. It takes an address, or the network that holds one.

@@ -48,6 +48,7 @@ type Describer interface {
 // Description is what is known of a resolver before any request.
 type Description struct {
 	Placeholders []string // that it reads, by their full names
+	Source       string   // of its keys. Without it they count as secrets, and are shown masked.
 	NeverMissing bool     // it finds a key for every request
 }
 

@@ -96,6 +96,7 @@ func (t *template) describe(compile func() error) (d Description) {
 	if t.parts == nil && compile() != nil {
 		return d // Provision reports it
 	}
+	d.Source = t.source
 	for _, p := range t.parts {
 		d.Placeholders = append(d.Placeholders, p.name)
 	}

@@ -1,23 +1,24 @@
 package admin
 
 import (
-	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"net/http"
-	"strings"
+	"net/url"
+	"strconv"
+	"time"
 
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
 	"github.com/spf13/cobra"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/syntax"
 )
 
 func init() {
 	caddycmd.RegisterCommand(caddycmd.Command{
 		Name:      "ratelimit",
-		Usage:     "rules|inspect|reset",
-		Short:     "Shows and resets the rate limits of a running Caddy",
+		Usage:     "<command>",
+		Short:     "Shows and changes the rate limits of a running Caddy",
 		CobraFunc: setUp,
 	})
 }
@@ -26,81 +27,139 @@ const keyHelp = `
 
 The key is the one that you know: an IP address, a header's value, a claim, or
 "global". Give one value for each placeholder of a key that has several. It is
-tried under each of the rule's key sources. Write -- before a key that starts with -.`
+tried under each of the rule's key sources. An id from top or bans will do too.
+Write -- before a key that starts with -.`
 
-// client holds the flags that all subcommands take.
-type client struct {
-	address, config, adapter string
-	json                     bool
-	limit                    int64
-}
+// watchInterval is how often top --watch draws.
+const watchInterval = time.Second
 
 func setUp(root *cobra.Command) {
-	c := new(client)
+	c := new(caller)
 	flags := root.PersistentFlags()
 	flags.StringVar(&c.address, "address", "", "Address of the administration listener, if not the default")
 	flags.StringVarP(&c.config, "config", "c", "", "Configuration file to take the administration address from")
 	flags.StringVarP(&c.adapter, "adapter", "a", "", "Name of the config adapter to apply")
 	flags.BoolVar(&c.json, "json", false, "Print JSON instead of tables")
-
-	rules := &cobra.Command{
-		Use: "rules", Short: "Lists the rules, their totals and the health of the backends", Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			return call(c, cmd.OutOrStdout(), http.MethodGet, RulesPath, nil, printRules)
-		},
-	}
-	inspect := c.keyCommand("inspect", "Shows what a key has left, and any ban", InspectPath, printKeys)
-	inspect.Flags().Int64Var(&c.limit, "limit", 0, "The key's limit, if the rule takes it from a placeholder (default: the fallback)")
-	root.AddCommand(rules, inspect, c.keyCommand("reset", "Clears a key and its ban", ResetPath, printReset))
+	root.AddCommand(
+		listCommand(c, "rules", "Lists the rules, their totals and the health of the backends", RulesPath, printRules),
+		listCommand(c, "bans", "Lists the running bans of all nodes", BansPath, printBans("Nobody is banned.", "")),
+		listCommand(c, "overrides", "Lists the running overrides", OverridesPath, printOverrides("There are no overrides.", "")),
+		topCommand(c), inspectCommand(c), resetCommand(c), banCommand(c), unbanCommand(c), overrideCommand(c),
+	)
 
 	// Without these, a mistyped subcommand would print the help and succeed.
 	root.Args, root.RunE = cobra.NoArgs, func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
 }
 
-func (c *client) keyCommand(name, short, path string, show func(io.Writer, Keys)) *cobra.Command {
+func listCommand[Answer answer](c *caller, name, short, path string, show func(io.Writer, Answer)) *cobra.Command {
 	return &cobra.Command{
-		Use: name + " <rule> <key>...", Short: short, Long: short + "." + keyHelp,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if len(args) < 2 {
-				return fmt.Errorf("give a rule and a key, as in: caddy ratelimit %s api 203.0.113.7", name)
-			}
-			body, err := json.Marshal(Query{Rule: args[0], Key: args[1:], Limit: c.limit})
-			if err != nil {
+		Use: name, Short: short, Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return call(c, cmd, path, nil, show) },
+	}
+}
+
+func topCommand(c *caller) *cobra.Command {
+	cmd := &cobra.Command{Use: "top [<rule>]", Short: "Shows this node's heaviest and most refused clients of the last five minutes", Args: cobra.MaximumNArgs(1)}
+	watch := cmd.Flags().BoolP("watch", "w", false, "Draw it again each second")
+	count := cmd.Flags().IntP("count", "n", defaultCount, "How many of the heaviest to show for each rule, and of the most refused")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		path := TopPath + "?" + url.Values{"rule": args, "count": {strconv.Itoa(*count)}}.Encode()
+		if !*watch {
+			return call(c, cmd, path, nil, printTop)
+		}
+		for ; ; time.Sleep(watchInterval) {
+			if err := call(c, cmd, path, nil, redrawTop); err != nil {
 				return err
 			}
-			return call(c, cmd.OutOrStdout(), http.MethodPost, path, bytes.NewReader(body), show)
-		},
+		}
 	}
+	return cmd
 }
 
-func call[Answer Rules | Keys](c *client, out io.Writer, method, path string, body io.Reader, show func(io.Writer, Answer)) error {
-	address, err := caddycmd.DetermineAdminAPIAddress(c.address, nil, c.config, c.adapter)
-	if err != nil {
-		return err
-	}
-	response, err := caddycmd.AdminAPIRequest(address, method, path, nil, body)
-	if err != nil {
-		return explain(err, address)
-	}
-	defer response.Body.Close() //nolint:errcheck // it was only read
-	var answer Answer
-	if err := json.NewDecoder(response.Body).Decode(&answer); err != nil {
-		return fmt.Errorf("%s is not Caddy's admin API: %w", address, err)
-	}
-	if c.json {
-		encoder := json.NewEncoder(out)
-		encoder.SetIndent("", "  ")
-		return encoder.Encode(answer)
-	}
-	show(out, answer)
-	return nil
+// keyCommand returns a command that sends the query which a function makes of its arguments.
+func keyCommand[Answer answer](c *caller, use, short, path string, query func(args []string) (Query, error), show func(io.Writer, Answer)) *cobra.Command {
+	return &cobra.Command{Use: use, Short: short, Long: short + "." + keyHelp, RunE: func(cmd *cobra.Command, args []string) error {
+		q, err := query(args)
+		if err != nil {
+			return err
+		}
+		return call(c, cmd, path, &q, show)
+	}}
 }
 
-// explain digs the API's own message out of Caddy's error.
-func explain(err error, address string) error {
-	var answer struct{ Error string }
-	if start := strings.IndexByte(err.Error(), '{'); start >= 0 && json.Unmarshal([]byte(err.Error()[start:]), &answer) == nil {
-		return errors.New(answer.Error)
-	}
-	return fmt.Errorf("no Caddy with ratelimit_engine answers at %s (set --address or --config): %w", address, err)
+func missing(what, example string) error {
+	return fmt.Errorf("give %s, as in: caddy ratelimit %s", what, example)
+}
+
+func inspectCommand(c *caller) *cobra.Command {
+	var limit string
+	cmd := keyCommand(c, "inspect [<rule>] <key>...", "Shows what a key has left under one rule or all, and any ban", InspectPath, func(args []string) (q Query, err error) {
+		switch q.Key = args; {
+		case len(args) == 0:
+			return q, missing("a key, or a rule and a key", "inspect 203.0.113.7")
+		case len(args) > 1:
+			q.Rule, q.Key = args[0], args[1:]
+		}
+		if limit != "" {
+			q.Limit, err = ParseLimit(limit)
+		}
+		return q, err
+	}, printKeys)
+	cmd.Flags().StringVar(&limit, "limit", "", "The key's limit, if the rule takes it from a placeholder (default: the fallback)")
+	return cmd
+}
+
+func resetCommand(c *caller) *cobra.Command {
+	return keyCommand(c, "reset <rule> <key>...", "Clears a key, and the ban that the rule has given it", ResetPath, func(args []string) (Query, error) {
+		if len(args) < 2 {
+			return Query{}, missing("a rule and a key", "reset api 203.0.113.7")
+		}
+		return Query{Rule: args[0], Key: args[1:]}, nil
+	}, printReset)
+}
+
+func banCommand(c *caller) *cobra.Command {
+	var rule string
+	cmd := keyCommand(c, "ban <ip, network or key>... <duration>", "Bans a client on all nodes", BanPath, func(args []string) (Query, error) {
+		last := len(args) - 1
+		if last < 1 {
+			return Query{}, missing("a client and a duration", "ban 203.0.113.7 1h")
+		}
+		duration, err := syntax.ParseDuration("the duration", args[last])
+		return Query{Rule: rule, Key: args[:last], Duration: duration}, err
+	}, printBans("", "Banned:"))
+	cmd.Flags().StringVar(&rule, "rule", "", "The one rule to ban it under (default: all)")
+	return cmd
+}
+
+func unbanCommand(c *caller) *cobra.Command {
+	var rule string
+	cmd := keyCommand(c, "unban <ip, network or key>...", "Lifts a client's bans, by hand or not", UnbanPath, func(args []string) (Query, error) {
+		if len(args) == 0 {
+			return Query{}, missing("a client", "unban 203.0.113.7")
+		}
+		return Query{Rule: rule, Key: args}, nil
+	}, printBans("There was no such ban.", "Lifted:"))
+	cmd.Flags().StringVar(&rule, "rule", "", "The one rule to lift its ban under (default: all)")
+	return cmd
+}
+
+func overrideCommand(c *caller) *cobra.Command {
+	var remove bool
+	cmd := keyCommand(c, "override <rule> <key>... <limit> <duration>", "Gives a client another limit on all nodes", OverridePath, func(args []string) (Query, error) {
+		last := len(args) - 1
+		switch {
+		case remove && last >= 1:
+			return Query{Rule: args[0], Key: args[1:], Remove: true}, nil
+		case last < 3:
+			return Query{}, missing("a rule, a key, a limit and a duration", "override api 203.0.113.7 500 1d")
+		}
+		limit, badLimit := ParseLimit(args[last-1])
+		duration, err := syntax.ParseDuration("the duration", args[last])
+		return Query{Rule: args[0], Key: args[1 : last-1], Limit: limit, Duration: duration}, errors.Join(badLimit, err)
+	}, func(out io.Writer, answer Listing) {
+		printOverrides("There was no such override.", map[bool]string{false: "Set:", true: "Removed:"}[remove])(out, answer)
+	})
+	cmd.Flags().BoolVar(&remove, "remove", false, "Remove the override of <rule> <key>...")
+	return cmd
 }

@@ -73,6 +73,14 @@ func New(scope *reload.Scope, logger *zap.Logger, name, kind string, module Modu
 // Store may be closed once the config has ended. A request needs a [Session].
 func (b *Backend) Store() engine.Store { return b.shared.open.Load().store }
 
+// IDOf returns the ID that a key has in the backend.
+func (b *Backend) IDOf(key string) engine.KeyID {
+	if directory, ok := b.Store().(engine.Directory); ok {
+		return directory.IDOf(key)
+	}
+	return engine.DigestOf(key)
+}
+
 // UpdateQueues lets the requests that wait from an earlier config go by this one's policies.
 func (b *Backend) UpdateQueues(policies []*engine.Policy) {
 	b.shared.open.Load().queues.Update(policies...)

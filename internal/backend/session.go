@@ -25,17 +25,18 @@ type Access struct {
 type Session struct {
 	access *Access
 	open   *openStore // nil once it has ended
+	onBan  engine.BanObserver
 	holds  []*engine.Hold
 	first  [1]*engine.Hold // saves most requests an allocation
 }
 
-// Begin returns a session, which must be ended.
-func (a *Access) Begin() Session {
-	return Session{access: a, open: a.shared.acquire()}
+// Begin returns a session, which must be ended. onBan may be nil.
+func (a *Access) Begin(onBan engine.BanObserver) Session {
+	return Session{access: a, open: a.shared.acquire(), onBan: onBan}
 }
 
 func (s *Session) limiter() engine.Limiter {
-	return engine.Limiter{Store: s.open.store, OnFailure: s.access.OnFailure, Local: s.access.Local, Holds: &s.open.holds, Queues: &s.open.queues}
+	return engine.Limiter{Store: s.open.store, OnFailure: s.access.OnFailure, Local: s.access.Local, Holds: &s.open.holds, Queues: &s.open.queues, OnBan: s.onBan}
 }
 
 // processStart lets Take read the monotonic clock alone, at half the cost of time.Now.
@@ -102,6 +103,17 @@ func (a *Access) Inspect(ctx context.Context, claims []engine.Claim, decisions [
 		}
 	}
 	return nil
+}
+
+// NameBan gives a ban its client's name, in the store that holds it.
+func (a *Access) NameBan(start engine.BanStart, name string) {
+	store := a.Store() // the request or its hold keeps it open
+	if start.Local {
+		store = a.Local
+	}
+	if directory, ok := store.(engine.Directory); ok {
+		directory.NameBan(start, name)
+	}
 }
 
 // Store returns the store that has made a decision: the local one, or the backend's.

@@ -36,6 +36,22 @@ func ParseAddress(text string) (netip.Addr, bool) {
 	return address.Unmap().WithZone(""), address.IsValid()
 }
 
+// ParseNetwork reads a network, or an address as the network of itself alone.
+// An address that carries an IPv4 address counts as that.
+func ParseNetwork(text string) (netip.Prefix, bool) {
+	start, _, hasLength := strings.Cut(text, "/")
+	address, ok := ParseAddress(start)
+	if !ok || !hasLength {
+		address = Unwrap(address)
+		return netip.PrefixFrom(address, address.BitLen()), ok
+	}
+	network, err := netip.ParsePrefix(text)
+	if err == nil && network.Addr().Is4In6() && network.Bits() >= 96 {
+		network = netip.PrefixFrom(address, network.Bits()-96)
+	}
+	return network.Masked(), err == nil
+}
+
 // maxHops bounds the trusted proxies that are followed, since a client among them can list any number.
 const maxHops = 32
 

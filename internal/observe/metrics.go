@@ -23,26 +23,31 @@ var (
 	missingKey  = describe("missing_key_total", "rule", "Requests for which none of the rule's keys resolved.")
 	units       = describe("settled_units_total", "rule", "Units that admitted requests have cost under the rule, once they were final.")
 	missingCost = describe("missing_cost_total", "rule", "Responses that did not tell their cost, so that the reservation stood.")
+	bans        = describe("bans_started_total", "rule", "Bans that the rule has started on this node.")
+	byHand      = describe("by_hand", "kind", "Running bans and overrides that were set by hand.")
 	waiting     = describe("requests_waiting", "rule", "Requests that wait for their turn under the rule.")
 	failures    = describe("evaluation_failures_total", "backend", "Evaluations and settlements that the backend did not answer.")
 	retries     = describe("redis_retry_attempts_total", "backend", "Calls that were sent again because they surely had not run.")
 	up          = describe("backend_up", "backend", "1 if every server of the backend takes writes and its decisions succeed.")
 	keys        = describe("keys", "backend", "Keys in memory, counted as max_keys counts them.")
+	maxKeys     = describe("max_keys", "backend", "The most keys that a memory backend holds.")
 	evictions   = describe("evictions_total", "backend", "Keys that max_keys pushed out before they expired.")
 )
 
 // RuleCounts counts for all rules of one name.
 type RuleCounts struct {
 	Allowed, Rejected, DryRun, MissingKey atomic.Uint64
-	Units, MissingCost                    atomic.Uint64
+	Units, MissingCost, Bans              atomic.Uint64
 
 	Waiting atomic.Int64
 	Waits   prometheus.Histogram
+
+	Top Top
 }
 
 // NewRuleCounts returns counts at zero.
-func NewRuleCounts(name string) *RuleCounts {
-	return &RuleCounts{Waits: prometheus.NewHistogram(prometheus.HistogramOpts{
+func NewRuleCounts(name string, clock engine.Clock) *RuleCounts {
+	return &RuleCounts{Top: Top{Clock: clock}, Waits: prometheus.NewHistogram(prometheus.HistogramOpts{
 		Name:        prefix + "wait_duration_seconds",
 		Help:        "Time that requests waited for their turn under the rule, however that ended.",
 		ConstLabels: prometheus.Labels{"rule": name},
@@ -85,10 +90,17 @@ func (s Scrape) Rule(name string, r *RuleCounts, waits bool) {
 	s.counter(missingKey, r.MissingKey.Load(), name)
 	s.counter(units, r.Units.Load(), name)
 	s.counter(missingCost, r.MissingCost.Load(), name)
+	s.counter(bans, r.Bans.Load(), name)
 	if waits {
 		s.gauge(waiting, r.Waiting.Load(), name)
 		s <- r.Waits
 	}
+}
+
+// ByHand sends the numbers of running bans and overrides by hand.
+func (s Scrape) ByHand(bans, overrides int) {
+	s.gauge(byHand, int64(bans), "ban")
+	s.gauge(byHand, int64(overrides), "override")
 }
 
 // Backend sends a backend's metrics, with those that its store keeps itself.
@@ -105,6 +117,9 @@ func (s Scrape) Backend(name string, b *BackendCounts, store engine.Store, healt
 	}
 	if store, ok := store.(interface{ Keys() int64 }); ok {
 		s.gauge(keys, store.Keys(), name)
+	}
+	if store, ok := store.(interface{ MaxKeys() int64 }); ok {
+		s.gauge(maxKeys, store.MaxKeys(), name)
 	}
 	if store, ok := store.(interface{ Evictions() uint64 }); ok {
 		s.counter(evictions, store.Evictions(), name)

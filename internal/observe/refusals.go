@@ -13,7 +13,7 @@ import (
 
 const exceededEvent = "ratelimit_exceeded"
 
-// RefusalLog writes one handler's refusals to the log, and emits them as events.
+// RefusalLog writes one handler's refusals and bans to the log, and emits them as events.
 type RefusalLog struct {
 	Logger  *zap.Logger
 	Sampler *Sampler
@@ -46,11 +46,15 @@ func (l *RefusalLog) Refused(address, rule string, claim *engine.Claim, d *engin
 		return
 	}
 	l.Logger.Info("rate limit exceeded", fields...)
-	if l.Events.ShouldEmit(exceededEvent) {
+	l.emit(exceededEvent, fields)
+}
+
+func (l *RefusalLog) emit(event string, fields []zap.Field) {
+	if l.Events.ShouldEmit(event) {
 		data := zapcore.NewMapObjectEncoder()
 		for _, field := range fields {
 			field.AddTo(data)
 		}
-		l.Events.Emit(l.Origin, exceededEvent, data.Fields)
+		l.Events.Emit(l.Origin, event, data.Fields)
 	}
 }

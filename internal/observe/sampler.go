@@ -22,6 +22,9 @@ type Sampler struct {
 	picks  [perSecond * int(quietPeriod/time.Second)]pick // a ring, which spans a quiet period at least
 	next   int
 	latest map[uint64]time.Time
+
+	banSecond         time.Time
+	bans, skippedBans int
 }
 
 type pick struct {

@@ -13,6 +13,7 @@ import (
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/client"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/headers"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/meter"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/observe"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/rules"
 )
 
@@ -20,6 +21,7 @@ import (
 type evaluation struct {
 	handler *Handler
 	state   *state
+	address string // the client's
 	charges []charge
 	session backend.Session
 	writer  headers.Writer
@@ -55,20 +57,21 @@ type charge struct {
 }
 
 // match finds the rules that apply to the request, and what it owes each.
-func (e *evaluation) match(r *http.Request, address string, notCaddys bool) error {
+func (e *evaluation) match(r *http.Request, notCaddys bool) error {
 	if notCaddys {
 		defer client.SetAddress(r, client.Address(r))
-		client.SetAddress(r, address)
+		client.SetAddress(r, e.address)
 	}
 	if e.handler.isUsage(r) {
 		return e.matchAll(r)
 	}
 	if e.body != nil {
-		if e.refusesUnread(r) {
-			return nil
-		}
 		e.body.matching = e.body
 		defer func() { e.body.matching = nil }()
+	}
+	byHand := e.handler.Manual.Contents()
+	if byHand.HasNetworks() && e.refusesAddress(r) || e.body != nil && e.refusesUnread(r) {
+		return nil
 	}
 	e.charges = e.oneCharge[:0]
 	if n := len(e.handler.Rules); n > 1 {
@@ -76,6 +79,9 @@ func (e *evaluation) match(r *http.Request, address string, notCaddys bool) erro
 	}
 	for _, rule := range e.handler.Rules {
 		claims, err := rule.AppendClaims(make([]engine.Claim, 0, 1), r, e.state.replacer, e.body)
+		if byHand.Bans > 0 && e.refusesKeys(rule, claims) {
+			return nil
+		}
 		if len(claims) > 0 && rule.Body.Any {
 			e.body.prepare(rule.ResponseCost)
 		}
@@ -207,25 +213,34 @@ func (e *evaluation) eachRule(yield func(*charge) bool) {
 	}
 }
 
+// countUnits is for a cost that has become final.
+func (c *charge) countUnits() {
+	c.rule.Group.Counts.Units.Add(uint64(c.cost))
+	c.rule.Group.Counts.Top.Add(observe.Units, c.claim.Key, c.cost, c.rule)
+}
+
 // report gives the decisions to the metrics, the log and the placeholders.
-func (e *evaluation) report(address string) {
+func (e *evaluation) report() {
 	for c := range e.eachRule {
 		outcome, counts := c.claim.Outcome(&c.decision), c.rule.Group.Counts
+		if outcome == engine.Refused || outcome == engine.WouldRefuse {
+			counts.Top.Add(observe.Refusals, c.claim.Key, 1, c.rule)
+		}
 		switch outcome {
 		case engine.Admitted:
 			if c.own.status == admitted {
 				if counts.Allowed.Add(1); !c.claim.Reserve {
-					counts.Units.Add(uint64(c.cost))
+					c.countUnits()
 				}
 			}
 		case engine.WouldRefuse:
 			counts.DryRun.Add(1)
-			e.handler.Log.Refused(address, c.rule.Name, &c.claim, &c.decision)
+			e.handler.Log.Refused(e.address, c.rule.Name, &c.claim, &c.decision)
 		case engine.Refused:
 			if counts.Rejected.Add(1); e.body != nil {
 				e.handler.Bodies.refused.note(&c.claim, true)
 			}
-			e.handler.Log.Refused(address, c.rule.Name, &c.claim, &c.decision)
+			e.handler.Log.Refused(e.address, c.rule.Name, &c.claim, &c.decision)
 		}
 		if outcome != engine.Failed || !c.claim.DryRun {
 			e.state.offer(c)

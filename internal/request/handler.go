@@ -12,6 +12,7 @@ import (
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/backend"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/client"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/headers"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/manual"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/observe"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/rules"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/token"
@@ -21,6 +22,7 @@ import (
 type Handler struct {
 	Rules   []*rules.Rule
 	Backend backend.Access
+	Manual  *manual.Table
 	Clients client.Finder
 	Exempt  *client.Networks
 	Token   *token.Source // nil without a jwt block
@@ -54,8 +56,8 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 		defer e.body.release()
 	}
 	address, notCaddys := h.Clients.Find(r)
-	if !h.Exempt.Contains(address) && !client.IsInclude(r) {
-		if err := e.match(r, address, notCaddys); err != nil {
+	if e.address = address; !h.Exempt.Contains(address) && !client.IsInclude(r) {
+		if err := e.match(r, notCaddys); err != nil {
 			return e.stop(w, r, err)
 		}
 	}
@@ -66,12 +68,12 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 		return next.ServeHTTP(w, r)
 	}
 
-	if e.outcome != engine.Refused { // as it is if the body was not worth reading
-		e.session = h.Backend.Begin()
+	if e.outcome != engine.Refused { // by hand, or without reading the body
+		e.session = h.Backend.Begin(e)
 		defer e.settle(r) // deferred, because an aborted stream panics
 		e.decide(r)
 	}
-	e.report(address)
+	e.report()
 	if !e.proceeds() {
 		return e.refuse(w, r)
 	}

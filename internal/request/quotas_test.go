@@ -110,9 +110,9 @@ func TestPlaceholdersOfEachRule(t *testing.T) {
 func TestRequestWaitsForItsTurn(t *testing.T) {
 	s := newSite(t, "header >Waited {http.ratelimit.waited}\nratelimit_engine 1 500ms {\nalgorithm gcra\nwait 600ms\n}")
 	s.expect("200", "/")
-	waited := make(chan string)
+	waited, others := make(chan string), s.Timers()
 	go func() { waited <- s.serve(t.Context(), answer(200), "/").Header().Get("Waited") }()
-	testenv.Eventually(t, "it waits", func() bool { return s.Timers() == 1 })
+	testenv.Eventually(t, "it waits", func() bool { return s.Timers() == others+1 })
 	testenv.Equal(t, "the wait of one that would be too late", number(s.expect("429", "/"), "Retry-After"), 1)
 	s.Advance(500 * time.Millisecond)
 	testenv.Equal(t, "the seconds waited", <-waited, "0.5")

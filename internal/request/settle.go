@@ -65,8 +65,7 @@ func (e *evaluation) finalCost(c *charge, r *http.Request) (cost int64, known bo
 	}
 	cost, known, missing := c.rule.FinalCost(c.cost, &response, e.state.replacer)
 	if c.cost = min(cost, engine.MaxUnits); c.own.status == admitted && e.isFirstOfRule(c) {
-		c.rule.Group.Counts.Units.Add(uint64(c.cost))
-		if missing {
+		if c.countUnits(); missing {
 			c.rule.Group.Counts.MissingCost.Add(1)
 		}
 	}

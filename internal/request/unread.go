@@ -48,8 +48,11 @@ func (e *evaluation) refusesUnread(r *http.Request) bool {
 		if e.state.token.TakeConflict() != nil {
 			continue
 		}
+		if e.refusesKeys(rule, claims) {
+			return true
+		}
 		for _, claim := range claims {
-			if earlier, skip := e.state.ledger.find(&claim, e.handler.Backend.OnFailure); earlier != nil || skip || !isLarge && !refused.has(&claim) {
+			if earlier, skip := e.state.ledger.find(&claim, e.handler.Backend.OnFailure); earlier != nil || skip || claim.DryRun || !isLarge && !refused.has(&claim) {
 				continue
 			}
 			var d [1]engine.Decision
@@ -58,10 +61,7 @@ func (e *evaluation) refusesUnread(r *http.Request) bool {
 			}
 			// A refusal that starts a ban or a wait must be a real claim.
 			if d[0].BannedFor > 0 || !d[0].Allowed && !rule.Waits() && (claim.Ban() == 0 || !claim.StartsBan()) {
-				e.charges, e.outcome = append(e.oneCharge[:0], charge{rule: rule, cost: claim.Cost, claim: claim, decision: d[0]}), engine.Refused
-				c := &e.charges[0]
-				c.account = e.state.ledger.open(&c.own, &c.claim)
-				c.account.enter(&c.claim, c.cost, &c.decision, false)
+				e.refuseAtOnce(rule, claim, d[0])
 				return true
 			}
 			refused.note(&claim, !d[0].Allowed)

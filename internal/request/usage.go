@@ -1,11 +1,13 @@
 package request
 
 import (
+	"cmp"
 	"encoding/json"
 	"net/http"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/headers"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/manual"
 )
 
 // usage is the answer at a handler's usage path.
@@ -56,8 +58,14 @@ func (e *evaluation) serveUsage(w http.ResponseWriter, r *http.Request) error {
 	if err := e.handler.Backend.Inspect(r.Context(), claims, decisions); err != nil {
 		return e.stop(w, r, errUnavailable)
 	}
+	addressBans := e.addressBans()
 	for i := range e.charges {
-		e.charges[i].decision = decisions[i]
+		c := &e.charges[i]
+		c.decision = decisions[i]
+		if ban := cmp.Or(c.rule.BanByHand(c.claim.Key), manual.LongestBan(addressBans, c.rule.Name)); ban != nil {
+			left := max(c.decision.BannedFor, e.handler.Manual.Left(ban))
+			c.decision.Remaining, c.decision.BannedFor, c.decision.ResetAfter = 0, left, max(c.decision.ResetAfter, left)
+		}
 	}
 
 	answer := usage{Rules: []ruleUsage{}}

@@ -1,6 +1,7 @@
 package routes
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"net/http"
@@ -24,9 +25,19 @@ func (h *Handler) noteOutputs(raw json.RawMessage) {
 			h.outputs["http.vars."+name] = placeholder.In(string(value))
 		}
 	}
-	for name := range h.outputs {
-		h.route.list.server.outputs[name] = true
+	copies := h.Kind != "map" || strings.Contains(strings.Join(h.Defaults, ""), "{")
+	for _, mapping := range h.Mappings {
+		copies = copies || bytes.ContainsAny(mapping.Outputs, "{$")
 	}
+	for name := range h.outputs {
+		s := h.route.list.server
+		s.outputs[name], s.copies[name] = true, s.copies[name] || copies
+	}
+}
+
+// IsConstant reports whether a placeholder only takes values that are written out in a map.
+func (h *Handler) IsConstant(name string) bool {
+	return h.IsMapped(name) && !h.route.list.server.copies[name]
 }
 
 // IsMapped reports whether any map or vars handler of the server sets a placeholder.

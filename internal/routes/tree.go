@@ -52,7 +52,8 @@ type config struct {
 		Deferred bool
 		Require  json.RawMessage
 	} // headers
-	Destinations []string // map
+	Destinations, Defaults []string // map
+	Mappings               []struct{ Outputs json.RawMessage }
 }
 
 type route struct {
@@ -82,6 +83,7 @@ type server struct {
 	main, errors *list
 	invokes      []*Handler
 	outputs      map[string]bool // of all its map and vars handlers
+	copies       map[string]bool // the outputs that can hold a part of a request
 	bodyPaths    []string
 }
 
@@ -95,7 +97,7 @@ func Load(ctx caddy.Context) *Tree {
 		return t
 	}
 	for _, name := range slices.Sorted(maps.Keys(app.Servers)) {
-		s := &server{Server: app.Servers[name], outputs: map[string]bool{}}
+		s := &server{Server: app.Servers[name], outputs: map[string]bool{}, copies: map[string]bool{}}
 		s.main = t.addList(s, s.Routes)
 		if s.Errors != nil {
 			s.errors = t.addList(s, s.Errors.Routes)

@@ -73,5 +73,5 @@ func (r *Rule) ClaimsWithoutBody(req *http.Request, replacer *caddy.Replacer) []
 	for i := range claims {
 		claims[i].Reserve = claims[i].Reserve && !r.Body.Cost
 	}
-	return slices.DeleteFunc(claims, func(c engine.Claim) bool { return c.DryRun })
+	return claims
 }

@@ -14,10 +14,12 @@ func IsPreflight(r *http.Request) bool {
 		r.ContentLength == 0 && r.Header["Authorization"] == nil && r.Header["Cookie"] == nil
 }
 
+const preflightSource = "preflight "
+
 // PreflightKey returns the key under which a client's preflights are counted,
 // apart from its other requests.
 func PreflightKey(key keyresolvers.Key) keyresolvers.Key {
-	key.Source = "preflight " + key.Source
+	key.Source = preflightSource + key.Source
 	return key
 }
 

@@ -6,9 +6,11 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/backend"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/manual"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/observe"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/reload"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/syntax"
@@ -19,6 +21,7 @@ type Group struct {
 	Rules   []*Rule
 	Backend *backend.Backend
 	Counts  *observe.RuleCounts
+	Manual  *manual.Table
 
 	// If a name is enforced in one place and a dry run in another, the dry run
 	// counts under trial, where it cannot spend what is enforced.
@@ -34,6 +37,8 @@ type Registry struct {
 	Groups   map[string]*Group
 	Backends backend.Set
 	Tokens   *observe.TokenCounts // nil unless a handler has a jwt block
+	Manual   *manual.Table
+	Log      observe.RefusalLog // for what is done by hand
 
 	scope *reload.Scope
 
@@ -87,6 +92,9 @@ func (r *Registry) updateQueues() {
 	}
 }
 
+// Now returns the time on the config's clock.
+func (r *Registry) Now() time.Time { return r.scope.Clock.Now() }
+
 // Running returns the registry of the running config, which may be empty.
 func Running() *Registry {
 	started.Lock()
@@ -101,7 +109,9 @@ func Running() *Registry {
 func (r *Registry) Add(rule *Rule, b *backend.Backend) (err error) {
 	group := r.Groups[rule.Name]
 	if group == nil {
-		group = &Group{Backend: b, Counts: reload.Keep(r.scope, rule.Name, func() *observe.RuleCounts { return observe.NewRuleCounts(rule.Name) }, nil)}
+		group = &Group{Backend: b, Manual: r.Manual}
+		group.Counts = reload.Keep(r.scope, rule.Name, func() *observe.RuleCounts { return observe.NewRuleCounts(rule.Name, r.scope.Clock) },
+			func(counts *observe.RuleCounts) { counts.Top.Stop() })
 		r.Groups[rule.Name], group.member = group, r.join(rule, group)
 	} else {
 		theirs := append(group.Rules[0].Terms(), "backend "+group.Backend.Name)
@@ -130,14 +140,28 @@ func (r *Rule) Terms() []string {
 		strings.Join(strings.Fields(fmt.Sprint("timezone ", r.Zone.Written, " ", config.Calendar.Zone)), " "),
 		strings.Join(strings.Fields(fmt.Sprint("reset_day ", r.ResetDay.Written, " ", max(config.Calendar.ResetDay, 1))), " "),
 		"burst " + cmp.Or(r.Burst, &r.Limit).String(),
-		"ban " + syntax.FormatDuration(config.Ban),
+		"ban " + r.BanText(),
+		fmt.Sprint("ban_after ", config.BanAfter),
 	}
+}
+
+// BanText returns the lengths of the rule's bans as the config has them, or "0s".
+func (r *Rule) BanText() string {
+	config := r.Policy.Config()
+	text := syntax.FormatDuration(config.Ban)
+	for _, length := range config.LaterBans {
+		text += " " + syntax.FormatDuration(length)
+	}
+	return text
 }
 
 // Collect sends the metrics of the running config.
 func Collect(scrape observe.Scrape) {
 	r := Running()
 	scrape.Tokens(r.Tokens)
+	if r.Manual != nil {
+		scrape.ByHand(r.Manual.Contents().Bans, r.Manual.Contents().Overrides)
+	}
 	for name, group := range r.Groups {
 		scrape.Rule(name, group.Counts, slices.ContainsFunc(group.Rules, (*Rule).Waits))
 	}

@@ -14,6 +14,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/client"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/manual"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/meter"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/syntax"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/keyresolvers"
@@ -38,10 +40,12 @@ type Rule struct {
 	Policy *engine.Policy
 	DryRun bool
 
-	Matchers     caddyhttp.MatcherSets
-	Keys         []keyresolvers.Resolver // tried in order
-	MayLackKey   bool
-	OnMissingKey MissingKey
+	Matchers      caddyhttp.MatcherSets
+	Keys          []keyresolvers.Resolver // tried in order
+	MayLackKey    bool
+	OnMissingKey  MissingKey
+	ShowsKeys     bool // also those that may be secrets
+	publicSources []string
 
 	Limit          Value
 	Burst          *Value // nil if it follows the limit
@@ -49,6 +53,7 @@ type Rule struct {
 	Costs          []Cost
 	ResponseCost   *ResponseCost // nil if the cost is final at once
 
+	Exempt     *client.Networks // its handler's
 	Inputs     []Input
 	Body       BodyUse
 	Site       []string // its hosts, or else its server's addresses
@@ -91,21 +96,26 @@ func (r *Rule) appendClaims(claims []engine.Claim, req *http.Request, replacer *
 	if lacksKey = missing && !preflight; len(keys) == 0 {
 		return claims, lacksKey, r.BadRequest(err)
 	}
-	limit, burst := r.quotas(replacer)
 	var cost int64
+	var isEstimate bool
 	if tokens != nil || !r.Body.Cost {
-		if cost, err = r.cost(req, replacer, tokens, burst); err != nil {
+		if cost, isEstimate, err = r.cost(req, replacer, tokens); err != nil {
 			return claims, lacksKey, err
 		}
 	}
-	if preflight && limit != unlimited {
-		limit, burst = preflightQuota(limit, missing), preflightQuota(burst, missing)
-	}
+	plansLimit, plansBurst := r.quotas(replacer)
 	for _, key := range keys {
+		limit, burst := r.quotasOf(key, plansLimit, plansBurst)
 		if preflight {
-			key = PreflightKey(key)
+			if key = PreflightKey(key); limit != unlimited {
+				limit, burst = preflightQuota(limit, missing), preflightQuota(burst, missing)
+			}
 		}
-		claims = append(claims, r.claim(key, cost, limit, burst))
+		claim := r.claim(key, cost, limit, burst)
+		if isEstimate {
+			claim.Cost = min(cost, claim.Burst) // an estimate alone must not refuse for ever
+		}
+		claims = append(claims, claim)
 	}
 	if r.Zone.Varies() || r.ResetDay.Varies() {
 		r.setCalendar(claims[len(claims)-len(keys):], replacer)
@@ -121,15 +131,16 @@ func (r *Rule) UsageClaims(req *http.Request, replacer *caddy.Replacer) (claims 
 	}
 	limit, burst := r.quotas(replacer)
 	for _, key := range keys {
+		limit, burst := r.quotasOf(key, limit, burst)
 		claims = append(claims, r.claim(key, 0, limit, burst))
 	}
 	return claims, r.BadRequest(err)
 }
 
 // ClaimOf returns the claim of a key that an operator names, at a cost of 1.
-// Placeholders have their fallbacks, unless limit is not 0 and stands in for the limit's.
+// Placeholders have their fallbacks, unless limit is not 0 and stands in for the rule's.
 func (r *Rule) ClaimOf(key keyresolvers.Key, limit int64) engine.Claim {
-	if limit == 0 || !r.Limit.Varies() {
+	if limit == 0 {
 		limit = r.Limit.Units
 	}
 	return r.claim(key, 1, limit, cmp.Or(r.Burst, &Value{Units: limit}).Units)
@@ -191,13 +202,13 @@ func (r *Rule) appendKeys(keys []keyresolvers.Key, req *http.Request, preflight 
 	return append(keys, key), true, err
 }
 
-func (r *Rule) cost(req *http.Request, replacer *caddy.Replacer, tokens Estimator, capacity int64) (int64, error) {
+func (r *Rule) cost(req *http.Request, replacer *caddy.Replacer, tokens Estimator) (units int64, isEstimate bool, _ error) {
 	chosen := &Cost{Value: Value{Units: 1}}
 	for i := range r.Costs {
 		cost := &r.Costs[i]
 		matches, err := cost.Matchers.AnyMatchWithError(req)
 		if err != nil {
-			return 0, err
+			return 0, false, err
 		}
 		if matches {
 			if chosen = cost; len(cost.Matchers) > 0 {
@@ -206,23 +217,20 @@ func (r *Rule) cost(req *http.Request, replacer *caddy.Replacer, tokens Estimato
 		}
 	}
 	if chosen.Estimate != 0 {
-		if capacity == unlimited {
-			capacity = engine.MaxUnits
-		}
-		return min(tokens.Estimate(chosen.Estimate), capacity, engine.MaxUnits), nil // an estimate alone must not refuse for ever
+		return tokens.Estimate(chosen.Estimate), true, nil
 	}
 	value := &chosen.Value
 	if !value.Varies() {
-		return value.Units, nil
+		return value.Units, false, nil
 	}
 	if units, ok := parseUnits(cmp.Or(r.lookUp(value, replacer), "1")); ok {
-		return units, nil
+		return units, false, nil
 	}
-	return 0, r.BadRequest(errors.New("the request's cost is not a whole number"))
+	return 0, false, r.BadRequest(errors.New("the request's cost is not a whole number"))
 }
 
 // unlimited is the limit of a request whose placeholder gives that word.
-const unlimited = -1
+const unlimited = manual.Unlimited
 
 // quotas returns a request's limit and burst.
 func (r *Rule) quotas(replacer *caddy.Replacer) (limit, burst int64) {

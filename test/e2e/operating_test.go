@@ -104,7 +104,8 @@ func TestInspectShowsAFallbackOfZero(t *testing.T) {
 	n := site(t, "ratelimit_engine {\nalgorithm gcra\nrule limit {\nlimit {header.X} 0\n}\nrule burst {\nburst {header.X} 0\n}\n}")
 	n.Expect("429", "/")
 	for _, rule := range []string{"limit", "burst"} {
-		testenv.Equal(t, rule, inspect(t, n, rule, "127.0.0.1"), admin.Key{Source: "ip", Key: "127.0.0.1"})
+		key := inspect(t, n, rule, "127.0.0.1")
+		testenv.Equal(t, rule, key, admin.Key{Rule: rule, Source: "ip", Key: "127.0.0.1", ID: key.ID, LimitFrom: admin.FromFallback})
 	}
 }
 
@@ -129,7 +130,7 @@ func TestInspectAndReset(t *testing.T) {
 		}
 		f.a.Expect("200 200 429", "/api", "Client-Ip: 2001:db8::1")
 		keys := decode[admin.Keys](t, cli("inspect", "api", "2001:db8::2", "--json")).Keys
-		testenv.Equal(t, "under the header", keys[0], admin.Key{Source: "{http.request.header.Key}", Key: "2001:db8::/64", Limit: 2, Remaining: 2})
+		testenv.Equal(t, "under the header", keys[0], admin.Key{Rule: "api", Source: "{http.request.header.Key}", Key: "2001:db8::/64", ID: keys[0].ID, Limit: 2, Remaining: 2})
 		testenv.Equal(t, "under the IP", fmt.Sprint(keys[1].Key, keys[1].Used, keys[1].BannedFor > 7000), "2001:db8::/642 true")
 		contains(t, cli("inspect", "api", "2001:db8::2"), "SOURCE", "BANNED FOR", "2001:db8::/64")
 

@@ -158,14 +158,16 @@ func TestACLOfTheManualIsEnough(t *testing.T) {
 			servers := servers(t)
 			n := testcaddy.Start(t, config{
 				Global: testcaddy.Redis("url "+servers[0].Addr, name, "username limiter", "password user-secret"),
-				Site:   "ratelimit_engine 100000 300ms {\nname api\nalgorithm sliding_window\nresponse_cost 2\nban 1s\non_failure closed\n}",
+				Site:   "ratelimit_engine 100000 300ms {\nname api\nalgorithm sliding_window\nresponse_cost 2\nban 1s\non_failure closed\n}\nratelimit_engine /banning 1 366d {\nban 1h\n}",
 			})
 			testenv.Eventually(t, "a log has been paged and trimmed", func() bool {
 				n.Expect("200", "/")
 				return servers[0].Info("cmdstat_hdel")+servers[len(servers)/2].Info("cmdstat_hdel")+servers[len(servers)-1].Info("cmdstat_hdel") != ""
 			})
-			output, err := n.CLI("reset", "api", "127.0.0.1")
-			testenv.Equal(t, output, err, nil)
+			n.Expect("200 429", "/banning")
+			run(t, n, "ban", "203.0.113.7", "1h")
+			contains(t, run(t, n, "bans"), "203.0.113.7", "127.0.0.1")
+			run(t, n, "reset", "api", "127.0.0.1")
 			testenv.Equal(t, "failures", n.Metric("evaluation_failures_total"), 0)
 			for _, server := range servers {
 				testenv.Equal(t, "denied commands", fmt.Sprint(server.Do("acl", "log").Val()), "[]")

@@ -140,7 +140,7 @@ func TestManyReloadsUnderLoad(t *testing.T) {
 	testenv.Equal(t, "rules with series", len(n.Series("caddy_ratelimit_requests_allowed_total")), 2)
 	testenv.Eventually(t, "goroutines and connections are back", func() bool {
 		connections, _ := strconv.Atoi(server.Info("connected_clients"))
-		return ownGoroutines(n) <= goroutines && connections <= 4
+		return ownGoroutines(n) <= goroutines && connections <= 5 // the pool's three, the one that follows bans by hand, and the test's
 	})
 	// A replaced server, and its config, stay until its last connection has ended.
 	testenv.Within(t, 20*time.Second, "the heap is back", func() bool { return liveHeap(n)-heap < 1<<20 })
