@@ -98,16 +98,20 @@ func TestFail2banFilter(t *testing.T) {
 		ratelimit_engine /real 1 366d {
 			key header Key
 			log_key
+			ban 1h
 		}
 		ratelimit_engine /dry 1 366d {
 			dry_run
+			ban 1h
 		}`)
 	n.Expect("200 429", "/real", "Client-Ip: 203.0.113.7")
 	n.Expect("200 429", "/real", "Client-Ip: 2001:db8::7", `Key: ","client_ip":"198.51.100.1"`)
 	n.Expect("200 200", "/dry", "Client-Ip: 198.51.100.2")
-	filter := testenv.WriteFile(t, "filter.conf", codeBlocks(readDoc(t, "docs/operating.md"), "ini")[0])
-	found := runTool(t, "fail2ban-regex", "--usedns=no", "--out=ip", testenv.WriteFile(t, "caddy.log", n.Log()), filter)
-	testenv.Equal(t, "addresses", found, "203.0.113.7\n2001:db8::7\n")
+	for _, message := range []string{"ban started", "rate limit exceeded"} {
+		filter := testenv.WriteFile(t, "filter.conf", strings.Replace(codeBlocks(readDoc(t, "docs/operating.md"), "ini")[0], "ban started", message, 1))
+		found := runTool(t, "fail2ban-regex", "--usedns=no", "--out=ip", testenv.WriteFile(t, "caddy.log", n.Log()), filter)
+		testenv.Equal(t, "addresses", found, "203.0.113.7\n2001:db8::7\n")
+	}
 }
 
 func TestPrometheusAlerts(t *testing.T) {
