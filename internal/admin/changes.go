@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -19,16 +20,19 @@ import (
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/rules"
 )
 
+// nearAddress finds a mistyped address, which must not pass for some other key.
+var nearAddress = regexp.MustCompile(`^(\d+\.){2,}\d*$`)
+
 // networkOf returns the network that a query's key is, if it is one. An IPv6 address stands for its /64, as in keys.
 func networkOf(query Query) (network netip.Prefix, _ error) {
 	text := strings.TrimSpace(query.Key[0])
 	start, _, hasLength := strings.Cut(text, "/")
-	if _, isAddress := client.ParseAddress(start); !isAddress || len(query.Key) > 1 {
+	if _, isAddress := client.ParseAddress(start); !isAddress && !nearAddress.MatchString(start) || len(query.Key) > 1 {
 		return network, nil
 	}
 	network, ok := client.ParseNetwork(text)
 	if !ok {
-		return network, apiError(http.StatusBadRequest, "%q is not a network: write one such as 203.0.113.0/24", text)
+		return network, apiError(http.StatusBadRequest, "%q is not an address or a network: write one such as 203.0.113.0/24", text)
 	}
 	if !hasLength && network.Addr().Is6() {
 		network = netip.PrefixFrom(network.Addr(), 64).Masked()
@@ -38,7 +42,7 @@ func networkOf(query Query) (network netip.Prefix, _ error) {
 
 func networkEntry(network netip.Prefix, rule string) manual.Entry {
 	e := manual.Entry{Target: manual.Target{Network: network}, Rule: rule, Name: network.String()}
-	if network.IsSingleIP() {
+	if network.IsSingleIP() && network.Addr().Is4() {
 		e.Name = network.Addr().String()
 	}
 	return e
@@ -74,7 +78,11 @@ func end(ctx context.Context, registry *rules.Registry, of []manual.Entry, picks
 	ended = []Entry{}
 	for _, wanted := range of {
 		for _, e := range registry.Manual.Of(wanted.Target) {
-			if picks(e) {
+			if !picks(e) {
+				continue
+			}
+			// One key has an entry for each of its sources and backends.
+			for _, e := range registry.Manual.SetTogether(e) {
 				ended = append(ended, entriesOf(registry.Manual, []*manual.Entry{e})...)
 				_, _ = registry.Manual.Set(0, *e) // removing never fails
 			}
@@ -84,6 +92,9 @@ func end(ctx context.Context, registry *rules.Registry, of []manual.Entry, picks
 }
 
 func ban(ctx context.Context, registry *rules.Registry, query Query) (answer Listing, _ error) {
+	if query.Remove || query.Limit != nil {
+		return answer, errors.New("a ban takes neither remove nor limit")
+	}
 	network, mistake := networkOf(query)
 	targets, err := targetsOf(registry, query)
 	if err = cmp.Or(err, mistake); err != nil {
@@ -92,7 +103,8 @@ func ban(ctx context.Context, registry *rules.Registry, query Query) (answer Lis
 	if query.Rule != "" && !registry.Groups[query.Rule].Enforced {
 		return answer, apiError(http.StatusBadRequest, "rule %q is a dry run, which refuses nobody", query.Rule)
 	}
-	entries := keyEntries(slices.DeleteFunc(targets, func(t target) bool { return t.rule.DryRun }), query.Rule)
+	targets = slices.DeleteFunc(targets, func(t target) bool { return t.rule.DryRun })
+	entries := keyEntries(targets, query.Rule)
 	if network.IsValid() {
 		entries = []manual.Entry{networkEntry(network, query.Rule)}
 	} else if len(entries) == 0 {
@@ -102,11 +114,11 @@ func ban(ctx context.Context, registry *rules.Registry, query Query) (answer Lis
 	for _, e := range started {
 		ban := observe.Ban{Rule: cmp.Or(e.Rule, AllRules), Client: observe.Client{ID: e.ID, Name: e.Name}, Length: time.Duration(query.Duration)}
 		if network.IsSingleIP() {
-			ban.Address = e.Name
+			ban.Address = network.Addr().String()
 		}
 		registry.Log.BanStarted(ban)
 	}
-	return Listing{Bans: entriesOf(registry.Manual, started), Warnings: append(warnings, exemptions(registry, query.Rule, network)...)}, err
+	return Listing{Bans: entriesOf(registry.Manual, started), Warnings: slices.Concat(warnings, exemptions(registry, query.Rule, network), otherBackends(targets))}, err
 }
 
 // exemptions warns of the rules under which a network's ban has no effect.
@@ -115,6 +127,16 @@ func exemptions(registry *rules.Registry, rule string, network netip.Prefix) (wa
 	for _, g := range groups {
 		if network.IsValid() && slices.ContainsFunc(g.Rules, func(r *rules.Rule) bool { return r.Exempt.Contains(network.Addr().String()) }) {
 			warnings = append(warnings, fmt.Sprintf("%s is exempt from rule %q, so the ban does not hold there", network.Addr(), g.Rules[0].Name))
+		}
+	}
+	return warnings
+}
+
+// otherBackends warns of the rules whose kind of backend has not made an ID.
+func otherBackends(targets []target) (warnings []string) {
+	for _, t := range targets {
+		if t.isID() && len(observe.FormatID(t.ID)) != len(observe.FormatID(t.rule.Group.Backend.IDOf(""))) {
+			warnings = append(warnings, fmt.Sprintf("the id is from another backend than that of rule %q, so it does not hold there", t.rule.Name))
 		}
 	}
 	return warnings
@@ -136,13 +158,14 @@ func unban(ctx context.Context, registry *rules.Registry, query Query) (answer L
 	}
 	var staying []*manual.Entry
 	if network.IsValid() {
-		staying = slices.DeleteFunc(registry.Manual.Covering(network), func(e *manual.Entry) bool { return query.Rule != "" && e.Rule != "" && e.Rule != query.Rule })
+		typed, _ := client.ParseNetwork(strings.TrimSpace(query.Key[0]))
+		staying = slices.DeleteFunc(registry.Manual.Covering(typed), func(e *manual.Entry) bool { return query.Rule != "" && e.Rule != "" && e.Rule != query.Rule })
 	}
 	for _, t := range slices.DeleteFunc(targets, func(t target) bool { return t.rule.DryRun }) {
 		if err := t.withStores(ctx, registry, func(store, local engine.Store) error {
-			return cmp.Or(t.lift(ctx, local, &answer), t.lift(ctx, store, &answer))
+			return cmp.Or(t.inLocal(ctx, local).lift(ctx, local, &answer), t.lift(ctx, store, &answer))
 		}); err != nil {
-			answer.Warnings = append(answer.Warnings, fmt.Sprintf("a ban that rule %q has started would stay: %v", t.rule.Name, err))
+			answer.Warnings = append(answer.Warnings, fmt.Sprintf("a ban that rule %q has started stays in its backend: %v", t.rule.Name, err))
 		}
 		if e := t.banByHand(); e != nil && !slices.Contains(staying, e) {
 			staying = append(staying, e)
@@ -151,6 +174,7 @@ func unban(ctx context.Context, registry *rules.Registry, query Query) (answer L
 	for _, e := range staying {
 		answer.Warnings = append(answer.Warnings, fmt.Sprintf("the client is still under the ban of %s on rule %s", cmp.Or(e.Name, observe.FormatID(e.ID)), cmp.Or(e.Rule, AllRules)))
 	}
+	answer.Warnings = slices.Compact(answer.Warnings)
 	return answer, nil
 }
 
@@ -173,8 +197,11 @@ func (t target) lift(ctx context.Context, store engine.Store, answer *Listing) e
 		return nil
 	}
 	d, err := t.inspect(ctx, store, claim)
-	if err != nil || d.BannedFor == 0 {
-		return err
+	if err != nil {
+		return t.reset(ctx, store) // which at least makes this node forget the ban
+	}
+	if d.BannedFor == 0 {
+		return nil
 	}
 	if err = t.reset(ctx, store); err == nil {
 		answer.Bans = append(answer.Bans, Entry{Rule: t.rule.Name, Client: t.Name, Source: t.key.Source, ID: observe.FormatID(t.ID), Left: headers.Seconds(d.BannedFor)})
@@ -204,5 +231,5 @@ func override(ctx context.Context, registry *rules.Registry, query Query) (answe
 		entries[i].Override, entries[i].Limit = true, int64(*query.Limit)
 	}
 	started, warnings, err := start(ctx, registry, query, entries)
-	return Listing{Overrides: entriesOf(registry.Manual, started), Warnings: warnings}, err
+	return Listing{Overrides: entriesOf(registry.Manual, started), Warnings: append(warnings, otherBackends(targets)...)}, err
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/observe"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/rules"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/syntax"
 )
@@ -111,6 +112,9 @@ func groupsOf(registry *rules.Registry, name string) (groups []*rules.Group, _ e
 		return nil, apiError(http.StatusNotFound, "the running config has no rate limits")
 	}
 	if len(groups) == 0 {
+		if len(name) >= 16 { // it may be a key in the wrong place, and Caddy logs the error
+			name = observe.Masked(name)
+		}
 		return nil, apiError(http.StatusNotFound, "no rule is named %q: caddy ratelimit rules lists them", name)
 	}
 	return groups, nil

@@ -35,7 +35,7 @@ func lookUp(ctx context.Context, registry *rules.Registry, query Query, resets b
 			key, err := t.state(ctx, store, query.Limit)
 			if answer.Keys = append(answer.Keys, key); resets {
 				// The local store stands in during an outage, so it is cleared even then.
-				return cmp.Or(t.reset(ctx, local), t.reset(ctx, store), err)
+				return cmp.Or(t.inLocal(ctx, local).reset(ctx, local), t.reset(ctx, store), err)
 			}
 			return err
 		}))

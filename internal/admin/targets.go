@@ -6,10 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/backend"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/client"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/manual"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/observe"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/rules"
@@ -21,6 +24,7 @@ type target struct {
 	rule *rules.Rule
 	key  keyresolvers.Key // zero if the operator gave an ID
 	observe.Client
+	address netip.Prefix // as the operator gave it, or as the ID's client is named
 }
 
 // targetsOf returns what a query's key can mean under its rule, or under any.
@@ -29,11 +33,18 @@ func targetsOf(registry *rules.Registry, query Query) (targets []target, _ error
 	if err != nil {
 		return nil, err
 	}
-	if id, isID := observe.ParseID(query.Key[0]); isID && len(query.Key) == 1 {
+	switch id, isID := observe.ParseID(query.Key[0]); {
+	case len(query.Key) > 1:
+	case isID:
 		return targetsOfID(groups, id), nil
+	case strings.HasPrefix(query.Key[0], "id:"):
+		return nil, apiError(http.StatusBadRequest, "the id is cut short or mistyped: copy it whole from top or bans")
 	}
 	for _, group := range groups {
 		targets = append(targets, targetsOfValues(group, query.Key)...)
+	}
+	for i := 0; i < len(targets) && len(query.Key) == 1; i++ {
+		targets[i].address, _ = client.ParseNetwork(query.Key[0])
 	}
 	// What is a secret under one source must not show under another.
 	if at := slices.IndexFunc(targets, func(t target) bool { return t.rule.IsSecret(t.key) }); at >= 0 {
@@ -57,7 +68,7 @@ func targetsOfValues(g *rules.Group, values []string) (targets []target) {
 			key := resolver.KeyOf(values)
 			listed := func(t target) bool { return t.key == key && t.rule.DryRun == r.DryRun }
 			if key.Value != "" && !slices.ContainsFunc(targets, listed) {
-				targets = append(targets, target{r, key, r.ClientOf(key.String())})
+				targets = append(targets, target{rule: r, key: key, Client: r.ClientOf(key.String())})
 			}
 		}
 	}
@@ -65,17 +76,18 @@ func targetsOfValues(g *rules.Group, values []string) (targets []target) {
 }
 
 func targetsOfID(groups []*rules.Group, id engine.KeyID) (targets []target) {
-	client := observe.Client{ID: id}
+	named := observe.Client{ID: id}
 	for _, e := range groups[0].Manual.Of(manual.Target{ID: id}) {
-		client.Name = cmp.Or(client.Name, e.Name)
+		named.Name = cmp.Or(named.Name, e.Name)
 	}
-	for _, g := range groups {
-		client.Name = cmp.Or(client.Name, g.Counts.Top.NameOf(id))
+	for i := 0; i < len(groups) && named.Name == ""; i++ {
+		named.Name = groups[i].Counts.Top.NameOf(id)
 	}
+	address, _ := client.ParseNetwork(named.Name)
 	for _, g := range groups {
 		for i, r := range g.Rules {
 			if !slices.ContainsFunc(g.Rules[:i], func(earlier *rules.Rule) bool { return earlier.DryRun == r.DryRun }) {
-				targets = append(targets, target{rule: r, Client: client})
+				targets = append(targets, target{rule: r, Client: named, address: address})
 			}
 		}
 	}
@@ -108,10 +120,28 @@ func (t target) reset(ctx context.Context, store engine.Store) error {
 }
 
 func (t target) banByHand() *manual.Entry {
-	if t.isID() && !t.rule.DryRun {
-		return manual.LongestBan(t.rule.Group.Manual.Of(manual.Target{ID: t.ID}), t.rule.Name)
+	if t.rule.DryRun {
+		return nil
 	}
-	return t.rule.BanByHand(t.key.String())
+	entries := t.rule.Group.Manual.Of(manual.Target{ID: t.ID})
+	if t.address.IsValid() {
+		entries = append(entries, t.rule.Group.Manual.Covering(t.address)...)
+	}
+	return manual.LongestBan(entries, t.rule.Name)
+}
+
+// inLocal returns the target as the local store knows it. An ID finds a ban there through that ban's name.
+func (t target) inLocal(ctx context.Context, local engine.Store) target {
+	if directory, ok := local.(engine.Directory); ok && t.isID() && t.rule.Group.Backend.Store() != local {
+		_ = directory.Bans(ctx, []*engine.Policy{t.rule.ClaimOf(t.key, 0).Policy}, func(ban engine.RunningBan) bool { // memory does not fail
+			_, id := namesOf(ban)
+			if id == observe.FormatID(t.ID) {
+				t.ID = ban.ID
+			}
+			return t.ID != ban.ID
+		})
+	}
+	return t
 }
 
 // withStores calls a function with the store of the target's rule, and with the one that stands in during an outage.

@@ -3,6 +3,7 @@ package manual
 import (
 	"cmp"
 	"context"
+	"math/rand/v2"
 	"strconv"
 	"strings"
 	"time"
@@ -23,6 +24,9 @@ const (
 	pollInterval = 500 * time.Millisecond
 
 	parallelBuckets = 8
+
+	// sampledBuckets is how many texts each sync reads although the index agrees.
+	sampledBuckets = 4
 )
 
 var emptyIndex = strings.Repeat(emptyDigest, bucketCount)
@@ -34,7 +38,7 @@ func (t *Table) load() {
 	t.contents.Store(t.counts.contents())
 }
 
-// Sync merges the table with a replica, in both directions. If they agree it is one read.
+// Sync merges the table with a replica, in both directions. If they agree it only reads.
 func (t *Table) Sync(ctx context.Context, replica Replica) error {
 	t.Contents()
 	return t.exchange(ctx, replica)
@@ -48,12 +52,14 @@ func (t *Table) exchange(ctx context.Context, replica Replica) error {
 	if err != nil {
 		return err
 	}
-	index = validIndex(index)
+	if index = validIndex(index); !t.holdsSample(ctx, replica, index) {
+		index = emptyIndex
+	}
 	var merges errgroup.Group
 	var digests []string // of the buckets that were merged, and otherwise ""
 	merges.SetLimit(parallelBuckets)
 	for number := range t.buckets {
-		if t.buckets[number].Load().digest == index[number*len(emptyDigest):][:len(emptyDigest)] {
+		if t.buckets[number].Load().digest == digestIn(index, number) {
 			continue
 		}
 		if digests == nil {
@@ -71,6 +77,28 @@ func (t *Table) exchange(ctx context.Context, replica Replica) error {
 	return cmp.Or(err, updateIndex(ctx, replica, digests))
 }
 
+func bucketName(number int) string { return indexName + ":" + strconv.Itoa(number) }
+
+// holdsSample reports whether a replica has some of the texts that its index promises. Redis evicts those before the index.
+func (t *Table) holdsSample(ctx context.Context, replica Replica, index string) bool {
+	sampled := 0
+	for _, number := range rand.Perm(bucketCount) {
+		if b := t.buckets[number].Load(); b != emptyBucket && b.digest == digestIn(index, number) {
+			if text, err := replica.Read(ctx, bucketName(number)); text == "" && err == nil {
+				return false
+			}
+			if sampled++; sampled == sampledBuckets {
+				break
+			}
+		}
+	}
+	return true
+}
+
+func digestIn(index string, number int) string {
+	return index[number*len(emptyDigest):][:len(emptyDigest)]
+}
+
 func validIndex(index string) string {
 	if len(index) != len(emptyIndex) {
 		return emptyIndex
@@ -80,7 +108,7 @@ func validIndex(index string) string {
 
 // merge returns the digest of what it has stored.
 func (t *Table) merge(ctx context.Context, replica Replica, number int) (digest string, _ error) {
-	err := replica.Update(ctx, indexName+":"+strconv.Itoa(number), func(stored string) string {
+	err := replica.Update(ctx, bucketName(number), func(stored string) string {
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		b := t.buckets[number].Load()

@@ -143,6 +143,18 @@ func (t *Table) All() (entries []*Entry) {
 	return entries
 }
 
+// SetTogether returns the running entries that one call of [Table.Set] has started with one.
+func (t *Table) SetTogether(e *Entry) (entries []*Entry) {
+	for number := range t.buckets {
+		for _, other := range t.buckets[number].Load().all {
+			if other.Until.Equal(e.Until) && other.Name == e.Name && other.Rule == e.Rule && other.Override == e.Override {
+				entries = append(entries, other)
+			}
+		}
+	}
+	return entries
+}
+
 // Covering returns the running bans of the networks that hold all of a network.
 func (t *Table) Covering(network netip.Prefix) (bans []*Entry) {
 	for _, length := range t.Contents().lengths[family(network.Addr())] {
@@ -184,10 +196,10 @@ func (t *Table) Set(duration time.Duration, entries ...Entry) (set []*Entry, _ e
 	if total > MaxEntries && duration > 0 {
 		return nil, ErrFull
 	}
+	now := t.clock.Now().Truncate(time.Microsecond)
 	for _, e := range entries {
 		b := t.buckets[e.bucket()].Load()
-		e.Since = t.clock.Now().Truncate(time.Microsecond)
-		e.Until = e.Since.Add(duration)
+		e.Since, e.Until = now, now.Add(duration)
 		if e.keep = e.Until; duration == 0 {
 			e.Until = time.UnixMicro(0) // ended on every clock
 		}

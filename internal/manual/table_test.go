@@ -71,6 +71,22 @@ func TestWhatWasRemovedOrShortenedDoesNotComeBack(t *testing.T) {
 	testenv.Equal(t, "nothing is left", index == emptyIndex && a.Contents().Bans == 0, true)
 }
 
+func TestEvictedTextsArePutBack(t *testing.T) {
+	var clock storetest.Clock
+	shared, table := newStore(t), NewTable(&clock, newStore(t))
+	for key := range 200 {
+		set(t, table, time.Hour, keyBan(key))
+	}
+	syncAll(t, shared, table)
+	for number := range bucketCount { // the index stays, since it is read so often
+		testenv.Check(t, shared.Update(t.Context(), bucketName(number), func(string) string { return "" }))
+	}
+	testenv.Check(t, table.Sync(t.Context(), shared))
+	newcomer := NewTable(&clock, newStore(t))
+	testenv.Check(t, newcomer.Sync(t.Context(), shared))
+	testenv.Equal(t, "a new node's bans", newcomer.Contents().Bans, 200)
+}
+
 // flaky is a store that fails now and then, also after it has taken a change.
 type flaky struct {
 	Replica

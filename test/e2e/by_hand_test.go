@@ -213,7 +213,8 @@ func TestMistakesByHand(t *testing.T) {
 	n := site(t, "ratelimit_engine {\nname api\nexempt 10.0.0.0/8\n}\nratelimit_engine {\nname dry\ndry_run\n}")
 	for command, want := range map[string]string{
 		"ban 203.0.113.7": "give a client and a duration", "ban 203.0.113.7 60": "has no unit", "ban 203.0.113.7 400d": "from 1ms to 366d",
-		"ban 203.0.113.0/33 1h": "is not a network", "ban 203.0.113 1h": "fits no key source", "ban 203.0.113.7 1h --rule apo": `no rule is named "apo"`,
+		"ban 203.0.113.0/33 1h": "is not an address or a network", "ban 203.0.113.999 1h": "is not an address", "ban alice 1h": "fits no key source",
+		"ban id:dAues25CfoIDfFyWLwWhT 1h": "cut short", "inspect " + secretKey + " api": `"sk-l***mnop"`, "ban 203.0.113.7 1h --rule apo": `no rule is named "apo"`,
 		"ban 203.0.113.7 1h --rule dry": "is a dry run", "override api 203.0.113.7 many 1h": "is not a whole number", "top apo": `no rule is named "apo"`,
 		"unban 203.0.113.7 --rule apo": `no rule is named "apo"`,
 	} {
@@ -223,4 +224,41 @@ func TestMistakesByHand(t *testing.T) {
 	contains(t, run(t, n, "ban", "10.1.2.3", "1h"), `is exempt from rule "api"`)
 	contains(t, run(t, n, "ban", "2001:DB8::7", "1h"), "2001:db8::/64")
 	n.Expect("429", "/", "Client-Ip: 2001:db8::8")
+}
+
+func TestOneKeyOnSeveralBackends(t *testing.T) {
+	t.Parallel()
+	server := redistest.Start(t)
+	n := testcaddy.Start(t, config{
+		Global: testcaddy.Redis("url "+server.Addr, "timeout 1s"),
+		Site:   twoRules + "\nratelimit_engine /local {\nname local\nbackend memory\nkey bearer\n}",
+	})
+	n.Expect("200 200 200 429", "/api", withSecret)
+	id := anID.FindString(run(t, n, "top", "api"))
+	run(t, n, "ban", secretKey, "1h")
+	run(t, n, "unban", id)
+	n.Expect("200", "/local", withSecret)
+	contains(t, run(t, n, "ban", id, "1ms"), `another backend than that of rule "local"`)
+
+	// A ban that the node remembers through an outage can be lifted, and one from the outage has the same id.
+	n.Expect("200 200 200 429", "/api", withSecret)
+	server.Kill()
+	awaitHealth(t, n, 0)
+	contains(t, run(t, n, "unban", id), "stays in its backend")
+	n.Expect("200 200 200 429", "/api", withSecret)
+	listed, _ := n.CLI("bans")
+	contains(t, listed, id)
+	contains(t, run(t, n, "unban", id), "Lifted:")
+	n.Expect("200", "/api", withSecret)
+}
+
+func TestBansOfAnAddressAreFoundHoweverItIsNamed(t *testing.T) {
+	t.Parallel()
+	n := site(t, twoRules)
+	run(t, n, "ban", "203.0.113.7", "1h")
+	n.Expect("429", "/page", abuser)
+	contains(t, run(t, n, "inspect", "pages", anID.FindString(run(t, n, "top"))), "(by hand)")
+	contains(t, run(t, n, "ban", "2001:db8::5/128", "1h"), "2001:db8::5/128")
+	contains(t, run(t, n, "inspect", "pages", "2001:db8::5"), "(by hand)")
+	contains(t, run(t, n, "unban", "2001:db8::5"), "still under the ban of 2001:db8::5/128")
 }
