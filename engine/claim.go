@@ -213,3 +213,13 @@ type Adjustment struct {
 	// BanStarted, unless it is nil, gets what [Decision.BanStarted] would.
 	BanStarted *int32
 }
+
+// Settlement returns the adjustment that replaces a charged claim's cost with the
+// final one. An estimate does not count towards a ban.
+func (c *Claim) Settlement(stamp, final int64, isEstimate bool) Adjustment {
+	a := Adjustment{Claim: *c, Stamp: stamp, Refund: max(0, c.Cost-final), Charge: max(0, final-c.Cost)}
+	if c.Ban() > 0 && c.Policy.config.BanAfter == 0 && !isEstimate {
+		a.Settled = final
+	}
+	return a
+}

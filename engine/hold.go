@@ -117,10 +117,8 @@ func (h *Hold) settle(ctx context.Context, final int64, estimated bool) error {
 }
 
 func (h *Hold) send(ctx context.Context) (err error) {
-	a := Adjustment{Claim: h.claim, Stamp: h.stamp, Refund: max(0, h.claim.Cost-h.final), Charge: max(0, h.final-h.claim.Cost)}
-	if h.claim.Ban() > 0 && h.claim.Policy.config.BanAfter == 0 && !h.estimated {
-		a.Settled, a.BanStarted = h.final, &h.banStarted
-	}
+	a := h.claim.Settlement(h.stamp, h.final, h.estimated)
+	a.BanStarted = &h.banStarted
 	if a.Refund != 0 || a.Charge != 0 || a.Settled != 0 {
 		_, err = h.adjust(ctx, a)
 	}

@@ -53,6 +53,7 @@ type waiter struct {
 	arrival uint64 // 0 until it first has to wait
 	updates uint64 // that it has followed
 	wake    chan struct{}
+	unpark  func() // nil without a Scheduler
 
 	queue   *queue
 	place   *list.Element
@@ -64,6 +65,9 @@ type waiter struct {
 func (w *waiter) signal() {
 	select {
 	case w.wake <- struct{}{}:
+		if w.unpark != nil {
+			w.unpark()
+		}
 	default:
 	}
 }

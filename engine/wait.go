@@ -224,6 +224,9 @@ func (r *waitingRequest) join(ctx context.Context, position int) (turnIn time.Du
 	g, c := r.queues, &r.claims[position]
 	if r.wake == nil {
 		r.wake = make(chan struct{}, 1)
+		if scheduler, ok := g.Clock.(Scheduler); ok {
+			r.unpark = scheduler.Waker()
+		}
 	}
 	r.endWatch()
 	g.mu.Lock()
@@ -318,6 +321,9 @@ func (r *waitingRequest) sleep(ctx context.Context) {
 	}
 	defer clock.AfterFunc(until.Sub(clock.Now()), r.signal).Stop()
 	if clock.Now().Before(until) {
+		for r.unpark != nil && len(r.wake) == 0 {
+			clock.(Scheduler).Park()
+		}
 		select {
 		case <-ctx.Done():
 		case <-r.wake:

@@ -150,7 +150,8 @@ func (s *Session) End(ctx context.Context, finals []Settlement) {
 	}
 	defer s.access.shared.release()
 	s.open = nil
-	if len(s.holds) > 1 {
+	inTurn := s.holds
+	if len(s.holds) > 1 && s.access.Type != MemoryName {
 		// Several holds go together, so that the response waits for one round trip.
 		var others sync.WaitGroup
 		defer others.Wait()
@@ -158,9 +159,10 @@ func (s *Session) End(ctx context.Context, finals []Settlement) {
 			final := finals[i+1]
 			others.Go(func() { s.settle(ctx, hold, final) })
 		}
+		inTurn = s.holds[:1]
 	}
-	if len(s.holds) > 0 {
-		s.settle(ctx, s.holds[0], finals[0])
+	for i, hold := range inTurn {
+		s.settle(ctx, hold, finals[i])
 	}
 }
 
