@@ -32,7 +32,7 @@ type ruleCompiler struct {
 
 func (c *ruleCompiler) reads(option string, guessed bool, placeholders ...string) {
 	for _, name := range placeholders {
-		c.rule.Inputs = append(c.rule.Inputs, rules.Input{Option: option, Placeholder: name, Guessed: guessed})
+		c.rule.Inputs = append(c.rule.Inputs, rules.Input{Option: option, Placeholder: name, Guessed: guessed, Sources: []string{name}})
 	}
 }
 
@@ -251,7 +251,9 @@ func place(rule *rules.Rule, at *routes.Handler) error {
 	if rule.Site = at.Hosts(); len(rule.Site) == 0 {
 		rule.Site = at.Addresses()
 	}
-	for _, in := range rule.Inputs {
+	for i := range rule.Inputs {
+		in := &rule.Inputs[i]
+		in.Sources = at.Sources(in.Placeholder)
 		if err := checkInput(in, at); err != nil {
 			return fmt.Errorf("in site %s: %w", strings.Join(rule.Site, " "), syntax.Mistakef(in.Option, "%v", err))
 		}
@@ -260,17 +262,14 @@ func place(rule *rules.Rule, at *routes.Handler) error {
 	return nil
 }
 
-// ownMatcher is the option of an input that is read before the handler runs.
-const ownMatcher = "its matcher"
-
-func checkInput(in rules.Input, at *routes.Handler) error {
+func checkInput(in *rules.Input, at *routes.Handler) error {
 	if !in.Guessed && !at.IsMapped(in.Placeholder) {
 		if meant := placeholder.NearMiss(in.Placeholder); meant != "" {
 			return fmt.Errorf("reads {%s}, which Caddy does not have and no map sets: write %s", in.Placeholder, meant)
 		}
 	}
-	for _, name := range at.Sources(in.Placeholder) {
-		isEarly := in.Option == ownMatcher || strings.HasPrefix(in.Placeholder, "http.vars.")
+	for _, name := range in.Sources {
+		isEarly := in.Option == rules.OwnMatcher || strings.HasPrefix(in.Placeholder, "http.vars.")
 		if isEarly && strings.HasPrefix(name, placeholder.Body) && !at.IsMapped(name) && !at.FollowsLimiter() {
 			return fmt.Errorf("gets {%s} from before the body is read, so it is empty: use it in a rule's own options, directly or through map", name)
 		}
@@ -278,8 +277,8 @@ func checkInput(in rules.Input, at *routes.Handler) error {
 	if in.Option == "response_cost" {
 		return nil // it is read after all other handlers
 	}
-	for _, name := range at.Sources(in.Placeholder) {
-		if in.Option == ownMatcher && strings.HasPrefix(name, placeholder.JWT) && !at.FollowsLimiter() {
+	for _, name := range in.Sources {
+		if in.Option == rules.OwnMatcher && strings.HasPrefix(name, placeholder.JWT) && !at.FollowsLimiter() {
 			return fmt.Errorf("reads {%s} before the token is read, so it is empty: move the matcher into a match block", name)
 		}
 		if err := at.CheckOrder(name); err != nil {

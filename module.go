@@ -139,6 +139,7 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 		compiled.Surroundings = request.Surroundings{ErrorRoutes: at.MayMeetErrorRoutes(), Intercept: at.MayBeIntercepted(), DeferredHeaders: at.MayMeetDeferredHeaders()}
 	}
 	compiled.Clients.Server = server
+	compiled.Witness, _ = ctx.Value(request.WitnessKey).(request.Witness)
 	compiled.Log = observe.RefusalLog{Logger: logger, Sampler: app.sampler, LogKey: h.LogKey, Events: app.events, Origin: ctx}
 
 	compiled.Backend.Local = app.registry.Backends[backend.MemoryName].Store()
@@ -179,13 +180,13 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 
 // provisionBodies finds out what the rules need of the bodies of requests and responses.
 func (h *Handler) provisionBodies(at *routes.Handler) {
-	sources, paths := func(name string) []string { return []string{name} }, []string(nil)
+	var paths []string
 	if at != nil {
-		sources, paths = at.Sources, slices.Clone(at.BodyPaths())
+		paths = slices.Clone(at.BodyPaths())
 	}
 	reads := at == nil // a map may then be out of sight
 	for _, rule := range h.compiled.Rules {
-		rule.NoteBodyUse(sources)
+		rule.NoteBodyUse()
 		reads, paths = reads || rule.Body.Any, append(paths, rule.Body.Paths...)
 		if rule.ResponseCost != nil && at != nil && h.compiled.Surroundings.LogFields == nil {
 			h.compiled.Surroundings.LogFields = at.LogFields()
@@ -207,7 +208,7 @@ func (h *Handler) hasConfig(raw json.RawMessage) bool {
 // inputs returns what the handler reads for all its rules.
 func (h *Handler) inputs(compiled *request.Handler, at *routes.Handler) (inputs []rules.Input) {
 	for _, name := range at.MatcherInputs() {
-		inputs = append(inputs, rules.Input{Option: ownMatcher, Placeholder: name, Guessed: true})
+		inputs = append(inputs, rules.Input{Option: rules.OwnMatcher, Placeholder: name, Guessed: true})
 	}
 	if h.JWT != nil && h.JWT.Unverified && compiled.Token.Field.Kind == field.Header {
 		inputs = append(inputs, rules.Input{Option: "jwt", Placeholder: placeholder.Header + compiled.Token.Field.Name})

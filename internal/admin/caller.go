@@ -41,9 +41,7 @@ func call[Answer answer](c *caller, cmd *cobra.Command, path string, query *Quer
 		return fmt.Errorf("%s is not Caddy's admin API: %w", c.address, err)
 	}
 	if c.json {
-		encoder := json.NewEncoder(cmd.OutOrStdout())
-		encoder.SetIndent("", "  ")
-		err = encoder.Encode(answer)
+		err = printJSON(cmd.OutOrStdout(), answer)
 	} else {
 		show(cmd.OutOrStdout(), answer)
 	}
@@ -56,6 +54,12 @@ func call[Answer answer](c *caller, cmd *cobra.Command, path string, query *Quer
 		}
 	}
 	return err
+}
+
+func printJSON[T any](out io.Writer, value T) error {
+	encoder := json.NewEncoder(out)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(value)
 }
 
 // explain digs the API's own message out of Caddy's error.

@@ -18,7 +18,7 @@ func init() {
 	caddycmd.RegisterCommand(caddycmd.Command{
 		Name:      "ratelimit",
 		Usage:     "<command>",
-		Short:     "Shows and changes the rate limits of a running Caddy",
+		Short:     "Shows and changes the rate limits of a running Caddy, or tries them on a log",
 		CobraFunc: setUp,
 	})
 }
@@ -37,14 +37,14 @@ func setUp(root *cobra.Command) {
 	c := new(caller)
 	flags := root.PersistentFlags()
 	flags.StringVar(&c.address, "address", "", "Address of the administration listener, if not the default")
-	flags.StringVarP(&c.config, "config", "c", "", "Configuration file to take the administration address from")
+	flags.StringVarP(&c.config, "config", "c", "", "Configuration file to replay, or to take the administration address from")
 	flags.StringVarP(&c.adapter, "adapter", "a", "", "Name of the config adapter to apply")
 	flags.BoolVar(&c.json, "json", false, "Print JSON instead of tables")
 	root.AddCommand(
 		listCommand(c, "rules", "Lists the rules, their totals and the health of the backends", RulesPath, printRules),
 		listCommand(c, "bans", "Lists the running bans of all nodes", BansPath, printBans("Nobody is banned.", "")),
 		listCommand(c, "overrides", "Lists the running overrides", OverridesPath, printOverrides("There are no overrides.", "")),
-		topCommand(c), inspectCommand(c), resetCommand(c), banCommand(c), unbanCommand(c), overrideCommand(c),
+		topCommand(c), inspectCommand(c), resetCommand(c), banCommand(c), unbanCommand(c), overrideCommand(c), replayCommand(c),
 	)
 
 	// Without these, a mistyped subcommand would print the help and succeed.

@@ -1,10 +1,8 @@
 package admin
 
 import (
-	"cmp"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/rules"
 )
@@ -36,12 +34,7 @@ func describeGroup(g *rules.Group) Rule {
 			DryRun: g.Counts.DryRun.Load(), MissingKey: g.Counts.MissingKey.Load(),
 		},
 	}
-	var sites, matchers []string
-	for _, r := range g.Rules {
-		sites, matchers = append(sites, r.Site...), append(matchers, cmp.Or(strings.Join(r.Conditions, " and "), "*"))
-	}
-	described.Site = strings.Join(slices.Compact(slices.Sorted(slices.Values(sites))), ", ")
-	described.Matcher = strings.Join(slices.Compact(slices.Sorted(slices.Values(matchers))), "; ")
+	described.Site, described.Matcher = g.Places()
 	if r.Burst != nil {
 		described.Burst = r.Burst.Units
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 
@@ -78,16 +79,9 @@ func (e *evaluation) match(r *http.Request, notCaddys bool) error {
 		e.charges = make([]charge, 0, n)
 	}
 	for _, rule := range e.handler.Rules {
-		claims, err := rule.AppendClaims(make([]engine.Claim, 0, 1), r, e.state.replacer, e.body)
+		claims, err := e.claimsOf(rule, r, make([]engine.Claim, 0, 1))
 		if byHand.Bans > 0 && e.refusesKeys(rule, claims) {
 			return nil
-		}
-		if len(claims) > 0 && rule.Body.Any {
-			e.body.prepare(rule.ResponseCost)
-		}
-		// An ambiguous token or field reads as none, which must not take a request out of a rule.
-		if conflict := cmp.Or(e.state.token.TakeConflict(), e.body.takeProblem()); conflict != nil {
-			err = rule.BadRequest(conflict)
 		}
 		if len(e.charges)+len(claims) > engine.MaxClaims {
 			err = rule.BadRequest(errTooManyKeys)
@@ -103,6 +97,26 @@ func (e *evaluation) match(r *http.Request, notCaddys bool) error {
 	}
 	e.preflight = rules.IsPreflight(r)
 	return nil
+}
+
+// claimsOf appends what the request asks of one rule.
+func (e *evaluation) claimsOf(rule *rules.Rule, r *http.Request, claims []engine.Claim) ([]engine.Claim, error) {
+	claims, lacksKey, err := rule.AppendClaims(claims, r, e.state.replacer, e.body)
+	if len(claims) > 0 && rule.Body.Any {
+		e.body.prepare(rule.ResponseCost)
+	}
+	isKnown := e.handler.Witness == nil || e.handler.Witness.Knows(r, rule, slices.Clone(claims))
+	// An ambiguous token or field reads as none, which must not take a request out of a rule.
+	if conflict := cmp.Or(e.state.token.TakeConflict(), e.body.takeProblem()); conflict != nil {
+		err = rule.BadRequest(conflict)
+	}
+	if !isKnown {
+		return nil, nil
+	}
+	if lacksKey {
+		rule.Group.Counts.MissingKey.Add(1)
+	}
+	return claims, err
 }
 
 var errTooManyKeys = fmt.Errorf("the request has over %d keys under all rules together", engine.MaxClaims)
@@ -175,7 +189,9 @@ func (e *evaluation) take(r *http.Request) engine.Outcome {
 	}
 	for i := range e.charges {
 		if e.charges[i].asks {
-			claims = append(claims, e.charges[i].claim)
+			if claims = append(claims, e.charges[i].claim); e.handler.Witness != nil {
+				e.handler.Witness.Asks(r, e.charges[i].rule, &e.charges[i].claim)
+			}
 		}
 	}
 	if len(claims) == 0 {
@@ -220,9 +236,12 @@ func (c *charge) countUnits() {
 }
 
 // report gives the decisions to the metrics, the log and the placeholders.
-func (e *evaluation) report() {
+func (e *evaluation) report(r *http.Request) {
 	for c := range e.eachRule {
 		outcome, counts := c.claim.Outcome(&c.decision), c.rule.Group.Counts
+		if e.handler.Witness != nil && c.asks {
+			e.handler.Witness.Decided(r, c.rule, &c.claim, &c.decision)
+		}
 		if outcome == engine.Refused || outcome == engine.WouldRefuse {
 			counts.Top.Add(observe.Refusals, c.claim.Key, 1, c.rule)
 		}

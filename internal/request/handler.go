@@ -35,8 +35,9 @@ type Handler struct {
 	RejectBody   headers.BodyWriter // nil for none
 	Surroundings Surroundings
 
-	Clock engine.Clock
-	Log   observe.RefusalLog
+	Clock   engine.Clock
+	Log     observe.RefusalLog
+	Witness Witness // nil in a server
 }
 
 // Surroundings are the other handlers that may get hold of a response.
@@ -73,7 +74,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 		defer e.settle(r) // deferred, because an aborted stream panics
 		e.decide(r)
 	}
-	e.report()
+	e.report(r)
 	if !e.proceeds() {
 		return e.refuse(w, r)
 	}

@@ -39,7 +39,7 @@ func (k *refusedKeys) has(claim *engine.Claim) bool {
 // refusesUnread reports whether a rule refuses the request whatever its body
 // holds. That rule is then its only charge. Nothing is charged otherwise.
 func (e *evaluation) refusesUnread(r *http.Request) bool {
-	if r.ContentLength == 0 || e.body.body != nil {
+	if r.ContentLength == 0 || e.body.body != nil || e.handler.Witness != nil {
 		return false
 	}
 	refused, isLarge := &e.handler.Bodies.refused, r.ContentLength < 0 || r.ContentLength > largeBody

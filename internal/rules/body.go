@@ -26,11 +26,11 @@ type BodyUse struct {
 	Paths []string // of the fields that it reads
 }
 
-// NoteBodyUse sets Body. sources returns a placeholder with all that it is made of.
-func (r *Rule) NoteBodyUse(sources func(placeholder string) []string) {
+// NoteBodyUse sets Body, from Inputs.
+func (r *Rule) NoteBodyUse() {
 	use := BodyUse{Cost: slices.ContainsFunc(r.Costs, func(c Cost) bool { return c.Estimate != 0 })}
 	for _, in := range r.Inputs {
-		for _, name := range sources(in.Placeholder) {
+		for _, name := range in.Sources {
 			path, isField := strings.CutPrefix(name, placeholder.Body)
 			if !isField {
 				continue
@@ -69,7 +69,7 @@ func (r *Rule) ClaimsWithoutBody(req *http.Request, replacer *caddy.Replacer) []
 	if r.DryRun || r.Body.Terms {
 		return nil
 	}
-	claims, _, _ := r.appendClaims(nil, req, replacer, nil) // matching in earnest reports any error
+	claims, _, _ := r.AppendClaims(nil, req, replacer, nil) // matching in earnest reports any error
 	for i := range claims {
 		claims[i].Reserve = claims[i].Reserve && !r.Body.Cost
 	}

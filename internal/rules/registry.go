@@ -31,6 +31,15 @@ type Group struct {
 	member *member // of an unnamed rule, if its backend keeps the table of sites
 }
 
+// Places describes the sites of the group's rules, and their matchers. "*" is all requests.
+func (g *Group) Places() (site, matcher string) {
+	var sites, matchers []string
+	for _, r := range g.Rules {
+		sites, matchers = append(sites, r.Site...), append(matchers, cmp.Or(strings.Join(r.Conditions, " and "), "*"))
+	}
+	return strings.Join(slices.Compact(slices.Sorted(slices.Values(sites))), ", "), strings.Join(slices.Compact(slices.Sorted(slices.Values(matchers))), "; ")
+}
+
 // Registry is the rules and backends of one config. It grows while that config
 // loads, and only then becomes visible to others, through [Running].
 type Registry struct {

@@ -66,8 +66,12 @@ type Rule struct {
 // Input is a placeholder that an option reads.
 type Input struct {
 	Option, Placeholder string
-	Guessed             bool // from the text of a matcher
+	Guessed             bool     // from the text of a matcher
+	Sources             []string // the placeholder, and all that map and vars make it of
 }
+
+// OwnMatcher is the option of an input that is read before the handler runs.
+const OwnMatcher = "its matcher"
 
 // Cost is the units that matching requests take. Without matchers it is the default.
 type Cost struct {
@@ -78,16 +82,8 @@ type Cost struct {
 
 // AppendClaims appends what a request asks of the rule: nothing if the rule
 // leaves it out, and otherwise a claim for each of its keys.
-func (r *Rule) AppendClaims(claims []engine.Claim, req *http.Request, replacer *caddy.Replacer, tokens Estimator) ([]engine.Claim, error) {
-	claims, missing, err := r.appendClaims(claims, req, replacer, tokens)
-	if missing {
-		r.Group.Counts.MissingKey.Add(1)
-	}
-	return claims, err
-}
-
-// appendClaims leaves a cost from the body at 0 if tokens is nil.
-func (r *Rule) appendClaims(claims []engine.Claim, req *http.Request, replacer *caddy.Replacer, tokens Estimator) (_ []engine.Claim, lacksKey bool, _ error) {
+// If tokens is nil, a cost from the body is 0. lacksKey is for the metrics.
+func (r *Rule) AppendClaims(claims []engine.Claim, req *http.Request, replacer *caddy.Replacer, tokens Estimator) (_ []engine.Claim, lacksKey bool, _ error) {
 	if matches, err := r.Matchers.AnyMatchWithError(req); err != nil || !matches {
 		return claims, false, err
 	}
