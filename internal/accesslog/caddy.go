@@ -22,7 +22,7 @@ func (p *parser) parseJSON(line []byte) error {
 	p.decoder.ResetBytes(line)
 	err := p.decoder.ObjBytes(func(d *jx.Decoder, name []byte) (err error) {
 		switch view(name) {
-		case "ts":
+		case "ts", p.TimeField:
 			end, resolution, err = p.readTime(d)
 		case "logger":
 			logger, err = readText(d)

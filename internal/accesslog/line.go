@@ -2,6 +2,7 @@ package accesslog
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"net/netip"
 	"strings"
@@ -15,9 +16,11 @@ import (
 type Options struct {
 	Headers map[string]bool // to keep, by their canonical names; nil for all
 
-	TimeLayouts  []string      // beside Caddy's own
-	DurationUnit time.Duration // of a duration that is a whole number; 0 if it is not known
-	WaitedField  string        // that log_append gives {http.ratelimit.waited}
+	TimeLayouts  []string       // beside Caddy's own
+	TimeField    string         // beside ts
+	Zone         *time.Location // of a time that has none; nil for UTC
+	DurationUnit time.Duration  // of a duration that is a whole number; 0 if it is not known
+	WaitedField  string         // that log_append gives {http.ratelimit.waited}
 }
 
 // parser reads lines. An entry's texts are valid until the next line.
@@ -37,7 +40,7 @@ var (
 	errUnknownLine = errors.New("it is neither Caddy's JSON nor in the common or combined format")
 	errTornJSON    = errors.New("its JSON is cut short or damaged")
 	errNoRequest   = errors.New("it is not a line of an access log")
-	errNoTime      = errors.New("its time is missing, or in an unknown format")
+	errNoTime      = errors.New("its time is missing or not understood, as under format console")
 	errBadRequest  = errors.New("its request has no method and path")
 	errNoAddress   = errors.New("its client is not an IP address")
 	errTooLong     = errors.New("it is over 1 MiB")
@@ -87,7 +90,7 @@ func (p *parser) parseTime(text string) (_ time.Time, resolution time.Duration) 
 	p.lastText, p.lastTime, p.lastResolution = strings.Clone(text), time.Time{}, time.Second
 	for _, list := range [...][]string{p.TimeLayouts, layouts} {
 		for i := 0; i < len(list) && p.lastTime.IsZero(); i++ {
-			p.lastTime, _ = time.Parse(list[i], p.lastText) // the next layout may fit
+			p.lastTime, _ = time.ParseInLocation(list[i], p.lastText, cmp.Or(p.Zone, time.UTC)) // the next layout may fit
 		}
 	}
 	if fraction := p.lastTime.Nanosecond(); fraction%1e6 != 0 {

@@ -55,6 +55,8 @@ func TestEveryTimeAndDurationFormatOfCaddys(t *testing.T) {
 		entries, _ := read(t, Options{TimeLayouts: []string{"02.01.2006 15:04:05"}}, strings.Replace(caddyLine, "1798875722.75", text, 1))
 		testenv.Equal(t, text, entries[0].Start, want)
 	}
+	entries, _ := read(t, Options{TimeField: "time", Zone: time.FixedZone("", 9*3600)}, strings.Replace(caddyLine, `"ts":1798875722.75`, `"time":"2027/01/02 16:42:02.750"`, 1))
+	testenv.Equal(t, "time_key and time_local", entries[0].Start, exact+500)
 	for text, unit := range map[string]time.Duration{`"2.5s"`: 0, `2500000000`: 0, `2500`: time.Millisecond} {
 		entries, _ := read(t, Options{DurationUnit: unit}, strings.Replace(caddyLine, "2.5", text, 1))
 		testenv.Equal(t, text, entries[0].Start, exact)

@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"runtime/debug"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -40,6 +42,9 @@ func replayCommand(c *caller) *cobra.Command {
 		} else if len(logs) == 0 {
 			logs = []string{"-"}
 		}
+		if err := checkPage(*page); err != nil {
+			return err
+		}
 		if os.Getenv("GOGC") == "" {
 			debug.SetGCPercent(replayGCPercent)
 		}
@@ -56,9 +61,23 @@ func replayCommand(c *caller) *cobra.Command {
 		if *page != "" {
 			err = cmp.Or(err, writePage(*page, report))
 		}
-		return cmp.Or(err, checkRefused(report, bound))
+		if *most != "" {
+			err = cmp.Or(err, checkRefused(report, bound))
+		}
+		return err
 	}
 	return cmd
+}
+
+// checkPage keeps "--html *.log" from overwriting the first log.
+func checkPage(name string) error {
+	if info, err := os.Stat(name); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
+		return nil // writing it reports any error
+	}
+	if extension := strings.ToLower(filepath.Ext(name)); extension != ".html" && extension != ".htm" {
+		return fmt.Errorf("--html would overwrite %s: name a page such as report.html", name)
+	}
+	return nil
 }
 
 func writePage(name string, report *replay.Report) error {
@@ -72,6 +91,8 @@ func writePage(name string, report *replay.Report) error {
 func checkRefused(report *replay.Report, bound float64) error {
 	share := func(requests int64) float64 { return 100 * float64(requests) / float64(report.Requests) }
 	switch {
+	case report.Unknown == 0 && !slices.ContainsFunc(report.Rules, func(r replay.RuleReport) bool { return r.Requests+r.Unknown > 0 }):
+		return errors.New("no rule applies to any request of the log, so nothing was checked")
 	case share(report.Refused) > bound:
 		return fmt.Errorf("the config refuses %.3g%% of the requests, which is over %v%%", share(report.Refused), bound)
 	case share(report.Refused+report.Unknown) > bound:

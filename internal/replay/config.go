@@ -52,7 +52,10 @@ type config struct {
 	log     accesslog.Options
 	notes   []string
 
-	keepsAllHeaders bool
+	takesLoggedClient []string // the servers whose trusted proxies cannot be loaded
+	filters           logFilters
+	madeOf            map[string][]string // the placeholders that map and vars set
+	keepsAllHeaders   bool
 }
 
 func (c *config) note(format string, args ...any) {
@@ -63,7 +66,7 @@ func (c *config) note(format string, args ...any) {
 
 // readConfig adapts a file as Caddy does.
 func readConfig(path, adapter string) (*config, error) {
-	c := new(config)
+	c := &config{filters: logFilters{}, madeOf: map[string][]string{}}
 	text, err := c.adapt(path, adapter)
 	if err != nil {
 		return nil, err
@@ -88,7 +91,7 @@ func readConfig(path, adapter string) (*config, error) {
 	}
 	c.limiter, c.servers = inMemory(whole.Apps.Limiter), whole.Apps.HTTP.Servers
 	for _, name := range slices.Sorted(maps.Keys(c.servers)) {
-		c.servers[name] = c.server(c.servers[name])
+		c.servers[name] = c.server(name, c.servers[name])
 	}
 	if !c.keepsAllHeaders {
 		c.log.Headers = headersIn(encode(c.servers))
@@ -145,6 +148,12 @@ func (c *config) readEncoder(encoder object) {
 		c.log.TimeLayouts = append(c.log.TimeLayouts, layout)
 	}
 	c.log.DurationUnit = cmp.Or(c.log.DurationUnit, durationUnits[get[string](encoder, "duration_format")])
+	if c.log.TimeField = cmp.Or(c.log.TimeField, get[string](encoder, "time_key")); get[bool](encoder, "time_local") {
+		c.log.Zone = time.Local
+	}
+	if get[string](encoder, "format") == "filter" {
+		c.filters.add(get[map[string]object](encoder, "fields"))
+	}
 	c.readEncoder(get[object](encoder, "wrap"))
 }
 

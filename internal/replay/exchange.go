@@ -24,6 +24,10 @@ type exchange struct {
 	hasLasted bool // for its duration
 
 	isRefused, isUnknown bool // under an enforced rule
+
+	doubt      gap      // that makes it unsure which handlers it reaches from here on
+	isUnrouted bool     // the doubt is that of a matcher
+	passed     []*tally // the rules that it has met
 }
 
 type exchangeKey struct{}
@@ -43,7 +47,7 @@ func newExchange(e *accesslog.Entry, s *server) *exchange {
 		return x
 	}
 	peer := cmp.Or(e.Peer, e.Client)
-	if !s.trustsProxies {
+	if s.takesLoggedClient {
 		peer = cmp.Or(e.Client, e.Peer)
 	}
 	r := http.Request{

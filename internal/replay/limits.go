@@ -15,7 +15,10 @@ const never = engine.MaxUnits + 1
 func (d *demand) measure(rule *rules.Rule) (peaks, needs []int64, err error) {
 	if rule.Policy.Leases() {
 		peaks, err = d.peaksInFlight()
-		return peaks, slices.Clone(peaks), err
+		for i, peak := range peaks {
+			needs = append(needs, (peak+d.clients[i].scale-1)/d.clients[i].scale)
+		}
+		return peaks, needs, err
 	}
 	config := rule.Policy.Config()
 	if config.Limit, config.Burst, config.Ban, config.LaterBans, config.BanAfter = 1, 0, 0, nil, 0; rule.Policy.Bursts() {

@@ -45,6 +45,9 @@ type replay struct {
 
 	homeless      int64 // requests that met no site
 	firstHomeless string
+	unrouted      int64 // requests whose route the log does not tell
+	firstUnrouted gap
+	proxied       int64 // requests that came through a proxy which the config does not trust
 	coarsest      time.Duration
 }
 
@@ -153,11 +156,17 @@ func (r *replay) serve(x *exchange) {
 	} else if x.server == nil && x.Status != http.StatusPermanentRedirect {
 		r.homeless, r.firstHomeless = r.homeless+1, cmp.Or(r.firstHomeless, observe.Shown(x.Host))
 	}
+	if x.isUnrouted {
+		r.unrouted, r.firstUnrouted = r.unrouted+1, cmp.Or(r.firstUnrouted, x.doubt)
+	}
+	if s := x.server; s != nil && !s.trustsProxies && !s.takesLoggedClient && x.Client != "" && x.Peer != "" && x.Client != x.Peer {
+		r.proxied++
+	}
 	total, step := &r.result, r.timeline.stepOf(x.Start)
 	total.Requests, total.traffic[step], r.coarsest = total.Requests+1, total.traffic[step]+1, max(r.coarsest, x.Resolution)
 	if x.isRefused {
 		total.Refused, total.refusals[step] = total.Refused+1, total.refusals[step]+1
-	} else if x.isUnknown {
+	} else if x.isUnknown || x.isUnrouted {
 		total.Unknown++
 	}
 	if x.Status == http.StatusTooManyRequests {
@@ -171,13 +180,7 @@ func (r *replay) finishReport() error {
 	r.OnProgress("Finding limits")
 	total := &r.result
 	total.From, total.To, total.timeline = instant(r.log.First), instant(r.log.Last), r.timeline
-	total.Skipped, total.FirstSkipped, total.Notes = r.log.Skipped, r.log.FirstSkipped, append([]string{}, r.config.notes...)
-	if r.homeless > 0 {
-		total.Notes = append(total.Notes, fmt.Sprintf("The config has no site for %s. The first is for the host %s.", requests(r.homeless), r.firstHomeless))
-	}
-	if r.coarsest >= time.Second {
-		total.Notes = append(total.Notes, "The log's clock has whole seconds. Requests within one were replayed at the same instant, in the log's order.")
-	}
+	total.Skipped, total.FirstSkipped, total.Notes = r.log.Skipped, r.log.FirstSkipped, r.notes()
 	names := slices.Sorted(maps.Keys(r.registry.Groups))
 	total.Rules = make([]RuleReport, len(names))
 	var reports errgroup.Group
@@ -190,4 +193,19 @@ func (r *replay) finishReport() error {
 		})
 	}
 	return reports.Wait()
+}
+
+func (r *replay) notes() []string {
+	notes := notes(append([]string{}, r.config.notes...))
+	notes.add(r.homeless > 0, "The config has no site for %s. The first is for the host %s.", requests(r.homeless), r.firstHomeless)
+	notes.add(r.unrouted > 0, "The route of %s is not known: a matcher needs %s, and %s.", requests(r.unrouted), r.firstUnrouted.what, r.firstUnrouted.why)
+	notes.add(r.proxied > 0, "The log has a proxy before the client in %s, but the config trusts no proxy, so the proxy counts as the client.", requests(r.proxied))
+	notes.add(r.coarsest >= time.Second, "The log's clock has whole seconds. Requests within one were replayed at the same instant, in the log's order.")
+	var waits, holds bool
+	for _, g := range r.registry.Groups {
+		waits, holds = waits || slices.ContainsFunc(g.Rules, (*rules.Rule).Waits), holds || r.tallies[g].slots > 0
+	}
+	notes.add(waits && holds && r.config.log.WaitedField == "", "If requests had waited when they were logged, that time counts twice here, which can cause refusals. "+
+		"To take it off, log with log_append waited {http.ratelimit.waited}.")
+	return notes
 }

@@ -105,6 +105,59 @@ func TestWhatTheLogLacksIsNotCountedByTheFallback(t *testing.T) {
 	testenv.Equal(t, "a header of forward_auth", verdicts(report), none)
 }
 
+func TestARouteThatTheLogCannotTellIsNotKnown(t *testing.T) {
+	const limiter = "\nratelimit_engine 1 1h\n"
+	log := every(line{headers: `"Authorization":["REDACTED"]`}, 0, 1, 2)
+	for directives, unknown := range map[string]int64{
+		"@in header Authorization Bearer*\nhandle @in {" + limiter + "}":                                                 3,
+		"@in header Authorization Bearer*\nhandle @in {\nrespond ok\n}\nhandle {" + limiter + "}":                        3,
+		"map {header.Authorization} {ok} {\nk yes\n}\n@bad not vars {ok} yes\nroute {\nrespond @bad 401" + limiter + "}": 3,
+		"@out not header X-Token {env.REPLAY_TEST_TOKEN}\nhandle @out {" + limiter + "}":                                 3,
+		"@in {\npath /other\nheader Authorization Bearer*\n}\nhandle @in {\nrespond ok\n}\nhandle {" + limiter + "}":     0,
+		"@in header Authorization Bearer*\nheader @in Vary Authorization\nrespond @in ok" + limiter:                      0,
+	} {
+		report := run(t, directives, log)
+		testenv.Equal(t, directives, fmt.Sprint(report.Unknown, report.Refused), fmt.Sprint(unknown, 2*(3-unknown)/3))
+		testenv.Equal(t, "a note says so", strings.Contains(fmt.Sprint(report.Notes), "route"), unknown > 0)
+	}
+	report := run(t, "route {\nforward_auth auth:9091 {\nuri /\n}"+limiter+"}", every(line{status: 302}, 0, 1)+every(line{}, 2))
+	testenv.Equal(t, "what forward_auth may have denied", verdicts(report), "1 allowed 0 rejected 2 unknown")
+}
+
+func TestWhatALogFilterHasChangedIsNotKnown(t *testing.T) {
+	const none, known = "0 allowed 0 rejected 2 unknown", "1 allowed 1 rejected 0 unknown"
+	for _, test := range []struct {
+		filter, key string
+		logged      line
+		want        string
+	}{
+		{"request>remote_ip ip_mask 16 32", "ip", line{client: "192.0.0.0"}, none},
+		{"request>remote_ip ip_mask 16 32", "global", line{client: "192.0.0.0"}, known},
+		{"size delete", "ip", line{client: "a1b2c3d4"}, none},
+		{"size delete", "{query.key}", line{uri: "/?key=REDACTED"}, none},
+		{"request>uri query {\ndelete key\n}", "{query.key}", line{}, none},
+		{"request>uri query {\ndelete key\n}", "{query.page}", line{uri: "/?page=1"}, known},
+		{"request>headers>X-Key delete", "header X-Key", line{}, none},
+		{"request>headers delete", "header X-Key", line{}, none},
+		{"request>headers>X-Key hash", "header X-Key", line{headers: `"X-Key":["a1b2c3d4"]`}, known},
+	} {
+		report := run(t, "log {\nformat filter {\n"+test.filter+"\n}\n}\nratelimit_engine 1 1h {\nkey "+test.key+"\n}", every(test.logged, 0, 1))
+		testenv.Equal(t, test.filter+" "+test.key, verdicts(report), test.want)
+	}
+}
+
+func TestNotes(t *testing.T) {
+	proxied := strings.ReplaceAll(every(line{}, 0, 1), `"proto"`, `"client_ip":"203.0.113.7","proto"`)
+	for want, report := range map[string]*replay.Report{
+		"after first, which refuses": run(t, "route {\nratelimit_engine 1 1h {\nname first\n}\nratelimit_engine 1 1h {\nname second\n}\n}", every(line{}, 0, 1)),
+		"trusts no proxy":            run(t, "ratelimit_engine 1 1h", proxied),
+		"log_append waited":          run(t, "ratelimit_engine {\nalgorithm concurrency\nwait 1s\n}", every(line{}, 0)),
+	} {
+		notes := fmt.Sprint(report.Notes, report.Rules[len(report.Rules)-1].Notes)
+		testenv.Equal(t, notes, strings.Contains(notes, want), true)
+	}
+}
+
 func TestRequestsFindTheirSite(t *testing.T) {
 	const sites = "a.example.com, *.b.example.com {\nratelimit_engine 1 1m {\nname a\n}\n}\nhttp://a.example.com:8080 {\nratelimit_engine 2 1m {\nname port\n}\n}"
 	report, err := try(t, sites, every(line{host: "A.example.com"}, 0)+every(line{host: "x.b.example.com"}, 1)+

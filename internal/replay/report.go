@@ -150,23 +150,29 @@ func lowestLoadable(g *rules.Group) (limit int64) {
 	return max(limit, 1)
 }
 
-func (t *tally) notes(g *rules.Group) []string {
-	notes := []string{}
-	add := func(applies bool, format string, args ...any) {
-		if applies {
-			notes = append(notes, printer.Sprintf(format, args...))
-		}
+type notes []string
+
+func (n *notes) add(applies bool, format string, args ...any) {
+	if applies {
+		*n = append(*n, fmt.Sprintf(format, args...))
 	}
+}
+
+func (t *tally) notes(g *rules.Group) []string {
+	notes := notes{}
 	for _, gap := range slices.SortedFunc(maps.Keys(t.unknown), func(a, b gap) int { return strings.Compare(a.what+a.why, b.what+b.why) }) {
-		add(true, "Not known for %s, which its figures leave out: it needs %s, and %s.", requests(t.unknown[gap]), gap.what, gap.why)
+		notes.add(true, "Not known for %s, which its figures leave out: it needs %s, and %s.", requests(t.unknown[gap]), gap.what, gap.why)
 	}
 	rule, missing := g.Rules[0], int64(g.Counts.MissingKey.Load())
-	add(missing > 0, "Its key was missing in %s, so on_missing_key %s applied. That is wrong if a log filter has removed the key.", requests(missing), rule.OnMissingKey)
-	add(t.behindProxy > 0, "The log has a trusted proxy in place of the client for %s, so the proxy counts as the client.", requests(t.behindProxy))
-	add(t.blind > 0, "It admits %s that got a 429 then. The real response is not known, so the 429 stands in for it.", requests(t.blind))
-	add(t.closeCalls > 0, "It refuses %s as a close call: so near another request of that client, or the end of its wait, that the log's clock cannot tell their order.", requests(t.closeCalls))
-	add(t.requests > 0 && rule.Limit.Varies(), "Its limit comes from %s. The suggested limits are for one limit that all clients share.", rule.Limit.Written)
-	add(t.requests > 0 && slices.ContainsFunc(g.Rules, (*rules.Rule).Waits), "The suggested limits are those under which a client does not even wait.")
+	notes.add(missing > 0, "Its key was missing in %s, so on_missing_key %s applied. That is wrong if a log filter has removed the key.", requests(missing), rule.OnMissingKey)
+	notes.add(t.behindProxy > 0, "The log has a trusted proxy in place of the client for %s, so the proxy counts as the client.", requests(t.behindProxy))
+	notes.add(t.blind > 0, "It admits %s that got a 429 then. The real response is not known, so the 429 stands in for it.", requests(t.blind))
+	notes.add(t.closeCalls > 0, "It refuses %s as a close call: so near another request of that client, or the end of its wait, that the log's clock cannot tell their order.", requests(t.closeCalls))
+	notes.add(t.requests > 0 && rule.Limit.Varies(), "Its limit comes from %s. The suggested limits are for one limit that all clients share.", rule.Limit.Written)
+	notes.add(t.requests > 0 && slices.ContainsFunc(g.Rules, (*rules.Rule).Waits), "The suggested limits are those under which a client does not even wait.")
+	for _, earlier := range t.behind {
+		notes.add(earlier.group.Counts.Rejected.Load() > 0, "It runs after %s, which refuses requests that it never sees. If you raise that limit, replay again for this one.", earlier.group.Rules[0].Name)
+	}
 	return notes
 }
 

@@ -4,8 +4,13 @@ import (
 	"encoding/json"
 	"maps"
 	"net/http"
+	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/routes"
 )
 
 // This file takes out of a server all that listens, dials or needs a secret.
@@ -16,16 +21,17 @@ var serverFields = []string{
 	"client_ip_headers", "expected_underscore_headers", "expected_dot_headers",
 }
 
-func (c *config) server(s object) object {
+func (c *config) server(name string, s object) object {
 	maps.DeleteFunc(s, func(name string, _ json.RawMessage) bool { return !slices.Contains(serverFields, name) })
 	if source := get[string](get[object](s, "trusted_proxies"), "source"); source != "" && source != "static" {
 		delete(s, "trusted_proxies")
+		c.takesLoggedClient = append(c.takesLoggedClient, name)
 		c.note("The trusted proxies come from %s, so the log's client_ip was taken as the client.", source)
 	}
-	c.editRoutes(s)
+	c.editRoutes(s, false)
 	edit(s, "named_routes", func(named map[string]object) map[string]object {
 		for _, name := range slices.Sorted(maps.Keys(named)) {
-			c.route(named[name])
+			c.route(named[name], true)
 		}
 		return named
 	})
@@ -42,37 +48,86 @@ func (c *config) server(s object) object {
 	return s
 }
 
-// editRoutes edits those of a server or a subroute.
-func (c *config) editRoutes(owner object) {
-	edit(owner, "routes", func(routes []object) []object {
-		for _, route := range routes {
-			c.route(route)
+// editRoutes edits those of a server or a subroute. limiterFollows is true if one can come after them.
+func (c *config) editRoutes(owner object, limiterFollows bool) {
+	edit(owner, "routes", func(routes []object) (edited []object) {
+		lastLimiter := -1
+		for i, route := range routes {
+			if mayLimit(route) {
+				lastLimiter = i
+			}
 		}
-		return routes
+		for i, route := range routes {
+			follows := limiterFollows || i < lastLimiter
+			c.route(route, follows && !get[bool](route, "terminal"))
+			if mayLimit(route) || follows && changesCourse(route) {
+				edited = append(edited, c.probes(route)...)
+			}
+			edited = append(edited, route)
+		}
+		return edited
 	})
 	edit(owner, "errors", func(errors object) object {
-		c.editRoutes(errors)
+		c.editRoutes(errors, limiterFollows)
 		return errors
 	})
 }
 
-func (c *config) route(route object) {
+var limiterOrInvoke = regexp.MustCompile(`"handler":\s*"(ratelimit_engine|invoke)"`)
+
+func mayLimit(route object) bool { return limiterOrInvoke.Match(route["handle"]) }
+
+// changesCourse is false for an edited route that at most sets headers of the response.
+func changesCourse(route object) bool {
+	return route["group"] != nil || slices.ContainsFunc(get[[]object](route, "handle"), func(h object) bool {
+		return get[string](h, "handler") != "headers" || h["request"] != nil
+	})
+}
+
+// probes returns a route for each of a route's matcher sets that reads placeholders or headers.
+// It has the set's other matchers, and finds out whether the log has what those read.
+func (c *config) probes(route object) (probes []object) {
+	for _, set := range get[[]object](route, "match") {
+		var reads []string
+		maps.DeleteFunc(set, func(kind string, config json.RawMessage) bool {
+			inputs := routes.InputsOf(caddy.ModuleMap{kind: config})
+			reads = append(reads, inputs...)
+			return len(inputs) > 0
+		})
+		for i := 0; i < len(reads); i++ {
+			reads = append(reads, slices.DeleteFunc(slices.Clone(c.madeOf[reads[i]]), func(name string) bool { return slices.Contains(reads, name) })...)
+		}
+		if len(reads) > 0 {
+			probe := standInFor(probing)
+			probe["reads"] = encode(slices.Sorted(slices.Values(reads)))
+			probes = append(probes, object{"match": encode([]object{set}), "handle": encode([]object{probe})})
+		}
+	}
+	return probes
+}
+
+func (c *config) route(route object, limiterFollows bool) {
 	edit(route, "match", c.matchers)
 	edit(route, "handle", func(handlers []object) []object {
 		for i := range handlers {
-			handlers[i] = c.handler(handlers[i])
+			handlers[i] = c.handler(handlers[i], limiterFollows || limiterOrInvoke.Match(encode(handlers[i+1:])))
 		}
 		return slices.DeleteFunc(handlers, func(h object) bool { return h == nil })
 	})
 }
 
 // handler returns what takes a handler's place, or nil.
-func (c *config) handler(h object) object {
+func (c *config) handler(h object, limiterFollows bool) object {
 	switch kind := get[string](h, "handler"); kind {
-	case "map", "vars", "rewrite", "headers", "invoke", "error":
+	case "map", "vars":
+		for name, sources := range routes.OutputsOf(kind, encode(h)) {
+			c.madeOf[name] = append(c.madeOf[name], sources...)
+		}
+		return h
+	case "rewrite", "headers", "invoke", "error":
 		return h
 	case "subroute":
-		c.editRoutes(h)
+		c.editRoutes(h, limiterFollows)
 		return h
 	case "ratelimit_engine":
 		return c.limiterHandler(h)

@@ -21,11 +21,13 @@ import (
 // server is one of the config's, loaded and never started.
 type server struct {
 	*caddyhttp.Server
-	addresses     []caddy.NetworkAddress
-	hosts         caddyhttp.MatchHost
-	takesAnyHost  bool
-	trustsProxies bool
-	isHTTPS       bool
+	addresses         []caddy.NetworkAddress
+	hosts             caddyhttp.MatchHost
+	takesAnyHost      bool
+	trustsProxies     bool
+	takesLoggedClient bool
+	isHTTPS           bool
+	filters           logFilters
 }
 
 // servers finds the server that a logged request came to.
@@ -68,16 +70,17 @@ func (c *config) load(clock *scheduler, witness request.Witness) (_ *servers, un
 	}
 	found := &servers{known: map[siteID]*server{}}
 	for _, name := range slices.Sorted(maps.Keys(c.servers)) {
-		if err := found.add(ctx, app.(*caddyhttp.App).Servers[name], c.servers[name]); err != nil {
+		s := &server{Server: app.(*caddyhttp.App).Servers[name], takesLoggedClient: slices.Contains(c.takesLoggedClient, name), filters: c.filters}
+		if err := found.add(ctx, s, c.servers[name]); err != nil {
 			return nil, unload, err
 		}
 	}
 	return found, unload, limiter.(caddy.App).Start()
 }
 
-func (all *servers) add(ctx caddy.Context, loaded *caddyhttp.Server, config object) error {
-	s := &server{Server: loaded, trustsProxies: config["trusted_proxies"] != nil || config["trusted_proxies_unix"] != nil}
-	for _, listen := range loaded.Listen {
+func (all *servers) add(ctx caddy.Context, s *server, config object) error {
+	s.trustsProxies = config["trusted_proxies"] != nil || config["trusted_proxies_unix"] != nil
+	for _, listen := range s.Listen {
 		address, _ := caddy.ParseNetworkAddress(listen) // Caddy has checked it
 		s.addresses = append(s.addresses, address)
 	}

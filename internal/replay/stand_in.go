@@ -1,15 +1,18 @@
 package replay
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"net/http"
+	"slices"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/accesslog"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/reload"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/rules"
 )
 
 func init() {
@@ -27,15 +30,20 @@ const (
 	servingFiles
 	authenticating
 	forwarding
+	probing // it replaces none, but stands before a route whose matchers the log may not answer
 )
 
 // standIn does in a replay what the log says that a handler has done. It has no use in a config.
 type standIn struct {
-	Role role     `json:"role"`
-	Sets []string `json:"sets,omitempty"` // the request headers that forward_auth would
+	Role  role     `json:"role"`
+	Sets  []string `json:"sets,omitempty"`  // the request headers that forward_auth would
+	Reads []string `json:"reads,omitempty"` // the placeholders of the probed route
 
 	clock *scheduler
 }
+
+// denials are the statuses with which an authentication service turns a request away.
+var denials = []int{http.StatusFound, http.StatusSeeOther, http.StatusTemporaryRedirect, http.StatusUnauthorized, http.StatusForbidden}
 
 func standInFor(r role) object { return object{"handler": encode(standInName), "role": encode(r)} }
 
@@ -57,7 +65,15 @@ func (s *standIn) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	case s.Role == authenticating && (x.User != "" || status != http.StatusUnauthorized):
 		r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).Set(userID, x.User)
 		return next.ServeHTTP(w, r)
-	case s.Role == forwarding && status != http.StatusUnauthorized:
+	case s.Role == probing:
+		if g := x.gapInInput(r, rules.Input{Guessed: true, Sources: s.Reads}); g.what != "" && !x.isUnrouted {
+			x.doubt, x.isUnrouted = g, true
+		}
+		return next.ServeHTTP(w, r)
+	case s.Role == forwarding:
+		if slices.Contains(denials, status) {
+			x.doubt = cmp.Or(x.doubt, gap{"to know whether forward_auth has let it pass", "its status could be a denial"})
+		}
 		for _, name := range s.Sets {
 			r.Header.Set(name, accesslog.Redacted)
 		}

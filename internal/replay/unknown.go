@@ -3,6 +3,7 @@ package replay
 import (
 	"cmp"
 	"net/http"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -25,12 +26,17 @@ type gap struct{ what, why string }
 const (
 	whyBody     = "no log has bodies"
 	whyFormat   = "this format of log does not have that"
+	whyFiltered = "a filter of the log has changed that"
 	whyRedacted = "the log has it as REDACTED, or forward_auth sets it"
 )
 
 // gapIn returns what keeps a rule from being judged on a request, or the zero gap.
 func gapIn(r *http.Request, rule *rules.Rule, claims []engine.Claim) gap {
-	x, found := exchangeOf(r), gap{}
+	x := exchangeOf(r)
+	found := x.doubt
+	if len(claims) > 0 && strings.HasSuffix(keyresolvers.ParseKey(claims[0].Key).Source, "ip") && x.lacksAddress() { // also as a fallback
+		found = cmp.Or(found, gap{"the client's address", whyFiltered})
+	}
 	for _, in := range rule.Inputs {
 		// A token matters only through its claims, which are inputs of their own.
 		if in.Option == "jwt" || in.Option == "key" && len(claims) > 0 && !wasTried(rule, in, &claims[0]) {
@@ -88,20 +94,26 @@ func (x *exchange) gapInInput(r *http.Request, in rules.Input) gap {
 // lacks returns why the log does not tell a placeholder's value, or "".
 func (x *exchange) lacks(r *http.Request, name string, in rules.Input) (why string) {
 	hasPrefix := func(prefix string) bool { return strings.HasPrefix(name, prefix) }
+	isKey, replacer := in.Option == "key" && name == in.Placeholder, r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
 	switch {
-	case name == placeholder.ClientIP:
-		return ""
+	case name == placeholder.ClientIP || name == "http.request.remote.host":
+		return when(x.lacksAddress(), whyFiltered)
 	case hasPrefix(placeholder.Header):
-		return x.lacksHeader(r, http.CanonicalHeaderKey(name[len(placeholder.Header):]))
+		return x.lacksHeader(r, http.CanonicalHeaderKey(name[len(placeholder.Header):]), isKey)
+	case hasPrefix(placeholder.Query):
+		value := r.URL.Query().Get(name[len(placeholder.Query):])
+		return when(value == accesslog.Redacted || x.server.filters.changes(placeholder.Query, name[len(placeholder.Query):], value, isKey), whyFiltered)
+	case hasPrefix("env.") || hasPrefix("file."):
+		value, _ := replacer.GetString(name)
+		return when(value == "", "it is not set on this machine")
+	case name == userID && x.server.filters.changes(userID, "", x.User, isKey):
+		return whyFiltered
 	case hasPrefix(placeholder.Cookie):
-		return x.lacksHeader(r, "Cookie")
+		return x.lacksHeader(r, "Cookie", false)
 	case hasPrefix(placeholder.JWT):
-		return x.lacksHeader(r, request.TokenHeader(r))
+		return x.lacksHeader(r, request.TokenHeader(r), false)
 	case hasPrefix(placeholder.Body) || hasPrefix("http.request.body"):
-		if r.Method == http.MethodGet || r.Method == http.MethodHead {
-			return ""
-		}
-		return whyBody
+		return when(r.Method != http.MethodGet && r.Method != http.MethodHead, whyBody)
 	case hasPrefix("http.response."):
 		return x.lacksResponseHeader(placeholder.ResponseField(name))
 	case name == userID && x.User == "" && x.Status == http.StatusTooManyRequests:
@@ -111,16 +123,34 @@ func (x *exchange) lacks(r *http.Request, name string, in rules.Input) (why stri
 	case in.Guessed || hasPrefix("http.request.") || hasPrefix("http.regexp."):
 		return ""
 	}
-	if _, known := r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).Get(name); !known {
-		return "nothing in the replay has set it"
+	_, known := replacer.Get(name)
+	return when(!known, "nothing in the replay has set it")
+}
+
+func when(applies bool, why string) string {
+	if applies {
+		return why
 	}
 	return ""
 }
 
-func (x *exchange) lacksHeader(r *http.Request, name string) (why string) {
+// lacksAddress is true for one that a filter has hashed or masked.
+func (x *exchange) lacksAddress() bool {
+	for _, text := range [...]string{x.Peer, x.Client} {
+		address, err := netip.ParseAddr(text)
+		if text != "" && text != "@" && (err != nil || address.As16()[15] == 0 && x.server.filters[placeholder.ClientIP] != "") {
+			return true
+		}
+	}
+	return false
+}
+
+func (x *exchange) lacksHeader(r *http.Request, name string, isKey bool) (why string) {
 	switch values := r.Header[name]; {
 	case slices.ContainsFunc(values, func(value string) bool { return strings.Contains(value, accesslog.Redacted) }):
 		return whyRedacted
+	case name != "" && x.Format == accesslog.Caddy && x.server.filters.changes(placeholder.Header, name, r.Header.Get(name), isKey):
+		return whyFiltered
 	case x.Format == accesslog.Caddy, name == "", name == "Host", len(values) > 0 && values[0] != "":
 		return ""
 	case x.Format == accesslog.Combined && (name == "User-Agent" || name == "Referer"):

@@ -38,6 +38,9 @@ type tally struct {
 	blind                int64 // requests whose cost depends on a response that a 429 stood in for
 	behindProxy          int64 // requests whose client the log does not tell
 	traffic, refusals    []int64
+
+	group  *rules.Group
+	behind []*tally // the rules of earlier directives that its requests have passed
 }
 
 // client is one key of a rule.
@@ -65,7 +68,7 @@ type place struct {
 func (w *witness) tallyOf(rule *rules.Rule) *tally {
 	t := w.tallies[rule.Group]
 	if t == nil {
-		t = &tally{unknown: map[gap]int64{}, traffic: w.timeline.series(), refusals: w.timeline.series()}
+		t = &tally{group: rule.Group, unknown: map[gap]int64{}, traffic: w.timeline.series(), refusals: w.timeline.series()}
 		t.numbers = map[string]int{}
 		w.tallies[rule.Group] = t
 	}
@@ -86,6 +89,11 @@ func (w *witness) Knows(r *http.Request, rule *rules.Rule, claims []engine.Claim
 // Asks implements [request.Witness]. It notes what the request would cost if it were admitted.
 func (w *witness) Asks(r *http.Request, rule *rules.Rule, claim *engine.Claim) {
 	t, x := w.tallyOf(rule), exchangeOf(r)
+	for _, earlier := range x.passed {
+		if earlier != t && !slices.Contains(t.behind, earlier) {
+			t.behind = append(t.behind, earlier)
+		}
+	}
 	number := t.numberOf(r, rule, claim)
 	if !claim.Reserve && !claim.Policy.Leases() {
 		t.take(w.clock.now.Load(), number, claim, false)
@@ -121,6 +129,7 @@ func (w *witness) Decided(r *http.Request, rule *rules.Rule, claim *engine.Claim
 		t.behindProxy++
 	}
 	if d.Allowed {
+		x.passed = append(x.passed, t)
 		if c.lastEvent = now; x.Status == http.StatusTooManyRequests && (claim.Reserve || claim.Policy.Leases()) {
 			t.blind++
 		}

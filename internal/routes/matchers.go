@@ -86,7 +86,13 @@ func InputsOf(sets ...caddy.ModuleMap) (names []string) {
 				}
 			case "vars", "vars_regexp":
 				for name := range fields {
-					names = append(names, "http.vars."+name)
+					if !strings.HasPrefix(name, "{") { // a placeholder is found below
+						names = append(names, "http.vars."+name)
+					}
+				}
+			case "query":
+				for name := range fields {
+					names = append(names, placeholder.Query+name)
 				}
 			case "expression":
 				if text := string(config); strings.Contains(text, "header(") || strings.Contains(text, "header_regexp(") {

@@ -11,20 +11,27 @@ import (
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/placeholder"
 )
 
-// noteOutputs records the placeholders that a map or vars handler sets, and what it makes them of.
-func (h *Handler) noteOutputs(raw json.RawMessage) {
-	h.outputs = map[string][]string{}
-	if h.Kind == "map" {
-		for _, destination := range h.Destinations {
-			h.outputs[strings.Trim(destination, "{}")] = placeholder.In(string(raw))
+// OutputsOf returns the placeholders that a map or vars handler sets, and what it makes each of.
+func OutputsOf(kind string, raw json.RawMessage) map[string][]string {
+	outputs := map[string][]string{}
+	if kind == "map" {
+		var config struct{ Destinations []string }
+		_ = json.Unmarshal(raw, &config) // Caddy reports what is wrong with it
+		for _, destination := range config.Destinations {
+			outputs[strings.Trim(destination, "{}")] = placeholder.In(string(raw))
 		}
-	} else {
-		var vars map[string]json.RawMessage
-		_ = json.Unmarshal(raw, &vars) // Caddy reports what is wrong with it
-		for name, value := range vars {
-			h.outputs["http.vars."+name] = placeholder.In(string(value))
-		}
+		return outputs
 	}
+	var vars map[string]json.RawMessage
+	_ = json.Unmarshal(raw, &vars) // likewise
+	for name, value := range vars {
+		outputs["http.vars."+name] = placeholder.In(string(value))
+	}
+	return outputs
+}
+
+func (h *Handler) noteOutputs(raw json.RawMessage) {
+	h.outputs = OutputsOf(h.Kind, raw)
 	copies := h.Kind != "map" || strings.Contains(strings.Join(h.Defaults, ""), "{")
 	for _, mapping := range h.Mappings {
 		copies = copies || bytes.ContainsAny(mapping.Outputs, "{$")

@@ -52,8 +52,8 @@ type config struct {
 		Deferred bool
 		Require  json.RawMessage
 	} // headers
-	Destinations, Defaults []string // map
-	Mappings               []struct{ Outputs json.RawMessage }
+	Defaults []string // map
+	Mappings []struct{ Outputs json.RawMessage }
 }
 
 type route struct {

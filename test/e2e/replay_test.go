@@ -170,3 +170,16 @@ func TestReplayReachesNothingAndNeedsNoSecret(t *testing.T) {
 	testenv.Check(t, err)
 	testenv.Equal(t, "files and connections", fmt.Sprint(files, connections.Load()), "[] 0")
 }
+
+func TestReplayMistakes(t *testing.T) {
+	t.Parallel()
+	const line = `192.0.2.1 - - [02/Jan/2027:07:42:02 +0000] "GET / HTTP/1.1" 200 5`
+	caddyfile, log := testenv.WriteFile(t, "Caddyfile", "http://a.test {\nratelimit_engine 1 1m\n}"), testenv.WriteFile(t, "a.log", line)
+	for want, args := range map[string][]string{
+		"would overwrite": {"--html", log, log}, "nothing was checked": {"--max-refused", "0", "--host", "b.test", log}, "takes a percentage": {"--max-refused", "many", log},
+		"no such file": {log + ".absent"}, "line 1: it is neither": {caddyfile}, "no rate limits": {"--config", testenv.WriteFile(t, "Caddyfile", "http://a.test"), log},
+	} {
+		output, err := testcaddy.Command(t, append([]string{"ratelimit", "replay", "--config", caddyfile}, args...)...).CombinedOutput()
+		contains(t, fmt.Sprint(string(output), err), want, "exit status 1")
+	}
+}
