@@ -85,6 +85,7 @@ func TestRefusalLogs(t *testing.T) {
 			name keyed
 			key {query.key}
 			log_key
+			ban 1h
 		}`})
 	n.Expect("200 429 429 429", "/quiet", "Key: hunter2", "Client-Ip: 203.0.113.7")
 	n.Expect("200 429", "/keyed?key=a%0A%22b")
@@ -97,6 +98,12 @@ func TestRefusalLogs(t *testing.T) {
 	events := n.Logged(`"name":"ratelimit_exceeded"`)
 	testenv.Equal(t, "events", len(events), 2)
 	contains(t, events[0], `"client_ip":"203.0.113.7"`, `"rule":"quiet"`, `"origin":"http.handlers.ratelimit_engine"`)
+
+	run(t, n, "ban", "198.51.100.1", "1m")
+	events = n.Logged(`"name":"ratelimit_ban_started"`)
+	testenv.Equal(t, "events of bans", len(events), 2)
+	contains(t, events[0], `"rule":"keyed"`, `"duration":3600`, `"by_hand":false`)
+	contains(t, events[1], `"client_ip":"198.51.100.1"`, `"by_hand":true`)
 }
 
 func TestInspectShowsAFallbackOfZero(t *testing.T) {
