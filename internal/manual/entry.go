@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/hex"
 	"encoding/json"
+	"hash/fnv"
 	"net/netip"
 	"strings"
 	"time"
@@ -23,10 +24,9 @@ func (t Target) bucket() int {
 	if t.Network.IsValid() {
 		bytes = t.Network.Addr().As16()
 	}
-	sum := uint32(2166136261) // FNV-1a
-	for _, b := range bytes {
-		sum = (sum ^ uint32(b)) * 16777619
-	}
+	hash := fnv.New32a()
+	_, _ = hash.Write(bytes[:]) // it never fails
+	sum := hash.Sum32()
 	return int((sum>>16 ^ sum) % bucketCount)
 }
 
