@@ -8,7 +8,6 @@ import (
 	"maps"
 	"net/http"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/engine"
@@ -85,7 +84,7 @@ func bansIn(ctx context.Context, registry *rules.Registry, b *backend.Backend) (
 		return nil, errors.New("this type of backend cannot list them")
 	}
 	err := directory.Bans(ctx, slices.Collect(maps.Keys(names)), func(ban engine.RunningBan) bool {
-		name, id := namesOf(ban)
+		name, id := observe.ReadBanName(ban)
 		bans = append(bans, Entry{
 			Rule: names[ban.Policy], Client: name, ID: id,
 			Since: ban.Since.UTC().Truncate(time.Second), Left: max(1, headers.Seconds(ban.Until.Sub(registry.Now()))),
@@ -96,10 +95,4 @@ func bansIn(ctx context.Context, registry *rules.Registry, b *backend.Backend) (
 		return bans[:maxListed], fmt.Errorf("only %d are listed", maxListed)
 	}
 	return bans, err
-}
-
-// namesOf returns a ban's client, and the ID that its key has in its rule's own backend.
-func namesOf(ban engine.RunningBan) (name, id string) {
-	name, id, _ = strings.Cut(ban.Name, "\n")
-	return name, cmp.Or(id, observe.FormatID(ban.ID))
 }

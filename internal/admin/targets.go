@@ -134,7 +134,7 @@ func (t target) banByHand() *manual.Entry {
 func (t target) inLocal(ctx context.Context, local engine.Store) target {
 	if directory, ok := local.(engine.Directory); ok && t.isID() && t.rule.Group.Backend.Store() != local {
 		_ = directory.Bans(ctx, []*engine.Policy{t.rule.ClaimOf(t.key, 0).Policy}, func(ban engine.RunningBan) bool { // memory does not fail
-			_, id := namesOf(ban)
+			_, id := observe.ReadBanName(ban)
 			if id == observe.FormatID(t.ID) {
 				t.ID = ban.ID
 			}

@@ -1,6 +1,7 @@
 package observe
 
 import (
+	"cmp"
 	"encoding/base64"
 	"strconv"
 	"strings"
@@ -34,6 +35,21 @@ func ParseID(text string) (id engine.KeyID, ok bool) {
 	bytes, _ := base64.RawURLEncoding.DecodeString(encoded) // the comparison finds any fault
 	copy(id[:], bytes)
 	return id, isID && FormatID(id) == text
+}
+
+// BanName returns the name to keep beside a ban. In the store that stands in during an outage
+// the key has another ID, which operators should not meet, so there the name carries its own.
+func BanName(c Client, local bool) string {
+	if local {
+		return c.Name + "\n" + FormatID(c.ID)
+	}
+	return c.Name
+}
+
+// ReadBanName returns a ban's client, and the ID that its key has in its rule's own backend.
+func ReadBanName(ban engine.RunningBan) (name, id string) {
+	name, id, _ = strings.Cut(ban.Name, "\n")
+	return name, cmp.Or(id, FormatID(ban.ID))
 }
 
 // Shown returns the start of a client's text, which a terminal will print and not obey.

@@ -75,10 +75,7 @@ func (e *evaluation) BanStarted(start engine.BanStart) {
 			banned := c.rule.ClientOf(start.Claim.Key)
 			c.rule.Group.Counts.Bans.Add(1)
 			e.handler.Log.BanStarted(observe.Ban{Rule: c.rule.Name, Address: e.address, Client: banned, Length: start.Length, Number: start.Number})
-			if start.Local { // there the key has another ID, which operators should not meet
-				banned.Name += "\n" + observe.FormatID(banned.ID)
-			}
-			e.handler.Backend.NameBan(start, banned.Name)
+			e.handler.Backend.NameBan(start, observe.BanName(banned, start.Local))
 			return
 		}
 	}
