@@ -92,10 +92,11 @@ func parseDirective(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error)
 		return nil, h.WrapErr(err)
 	}
 	h.Next()
-	if slices.ContainsFunc(routes.InputsOf(matcherSet), func(name string) bool { return strings.HasPrefix(name, placeholder.JWT) }) {
+	inputs := routes.InputsOf(matcherSet)
+	if slices.ContainsFunc(inputs, func(name string) bool { return strings.HasPrefix(name, placeholder.JWT) }) {
 		return nil, h.Err("the directive's matcher runs before the token is read, so its claims are empty: move the matcher into a match block")
 	}
-	if slices.ContainsFunc(routes.InputsOf(matcherSet), func(name string) bool { return strings.HasPrefix(name, placeholder.Body) }) {
+	if slices.ContainsFunc(inputs, func(name string) bool { return strings.HasPrefix(name, placeholder.Body) }) {
 		return nil, h.Err("the directive's matcher runs before the body is read, so its fields are empty: move the matcher into a match block")
 	}
 	dir := &directive{helper: h}

@@ -25,12 +25,16 @@ type BanTerms struct {
 	Memory  int64   // for how long after a ban's end its number is kept
 }
 
+func (c *PolicyConfig) banLengths() []time.Duration {
+	return append([]time.Duration{c.Ban}, c.LaterBans...)
+}
+
 func (c *PolicyConfig) banTerms() (terms BanTerms) {
 	if c.Ban == 0 {
 		return terms
 	}
 	terms.After = max(c.BanAfter, 1)
-	for _, length := range append([]time.Duration{c.Ban}, c.LaterBans...) {
+	for _, length := range c.banLengths() {
 		if terms.Lengths = append(terms.Lengths, length.Microseconds()); len(c.LaterBans) > 0 {
 			terms.Memory = max(terms.Memory, length.Microseconds(), shortestBanMemory.Microseconds())
 		}
@@ -49,7 +53,7 @@ func (c *PolicyConfig) validateBans() error {
 	case c.BanAfter < 0 || c.BanAfter > MaxBanAfter:
 		return &PolicyError{"ban_after", fmt.Sprintf("must be from 1 to %d, not %d", MaxBanAfter, c.BanAfter)}
 	}
-	for _, length := range append([]time.Duration{c.Ban}, c.LaterBans...) {
+	for _, length := range c.banLengths() {
 		if length < MinWindow || length > MaxWindow {
 			return &PolicyError{"ban", fmt.Sprintf(durationBounds, length)}
 		}
