@@ -61,10 +61,10 @@ type Request struct {
 
 // ReadRequest reads a call's body. Its errors are handler errors, and come with a Request all the same.
 func ReadRequest(b *body.Body, r *http.Request) (*Request, error) {
-	text := b.JSON()
 	if onlyCounts(r) {
 		return new(Request), nil
 	}
+	text := b.JSON()
 	if text == nil {
 		if len(b.Bytes()) == 0 {
 			return new(Request), nil

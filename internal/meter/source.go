@@ -57,9 +57,14 @@ func wordAt(words []string, position int) string {
 	return ""
 }
 
+var kindWords = map[Kind]string{Tokens: "tokens", Input: "tokens input", Output: "tokens output", Bytes: "bytes"}
+
 // String returns the words that [Parse] reads.
 func (s Source) String() string {
-	return map[Kind]string{Tokens: "tokens", Input: "tokens input", Output: "tokens output", Bytes: "bytes", JSON: "json " + s.Path}[s.Kind]
+	if s.Kind == JSON {
+		return "json " + s.Path
+	}
+	return kindWords[s.Kind]
 }
 
 // Reading is what a response has shown of its cost so far.

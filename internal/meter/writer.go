@@ -75,16 +75,17 @@ func (w *Writer) Begin(header http.Header) {
 	codings := codings(header)
 	for _, s := range w.scans {
 		var h *hider
-		if s.source.Kind == JSON {
+		switch {
+		case s.source.Kind == JSON:
 			s.counter = newNumber(s.source)
-		} else if u := (&usage{layout: inDocuments}); isEvents {
-			if s.counter, u.layout = u, inEvents; w.hidesUsage && len(codings) == 0 {
-				h = &hider{usage: u}
-				w.hider = h
-				header.Del("Content-Length")
-			}
-		} else {
-			s.counter = u
+		case !isEvents:
+			s.counter = &usage{layout: inDocuments}
+		case w.hidesUsage && len(codings) == 0:
+			h = &hider{usage: &usage{layout: inEvents}}
+			s.counter, w.hider = h.usage, h
+			header.Del("Content-Length")
+		default:
+			s.counter = &usage{layout: inEvents}
 		}
 		if isLines {
 			s.in = &lineScanner{counter: s.counter, progress: &s.progress, isEvents: isEvents, hider: h}
