@@ -64,8 +64,10 @@ func (s *sorter) Each(use func(*Entry)) error {
 	}
 	s.batch = batch{}
 	var open runs
+	var start int64
 	for number, end := range s.runEnds {
-		r := &run{number: number, reader: s.file.Reader(append([]int64{0}, s.runEnds...)[number], end)}
+		r := &run{number: number, reader: s.file.Reader(start, end)}
+		start = end
 		if err := r.next(); err == nil {
 			heap.Push(&open, r)
 		} else if !errors.Is(err, io.EOF) {

@@ -23,6 +23,7 @@ const (
 	Header   = "http.request.header."
 	Cookie   = "http.request.cookie."
 	Query    = "http.request.uri.query."
+	UserID   = "http.auth.user.id"
 	JWT      = "jwt."
 	Body     = "body."
 )

@@ -21,7 +21,7 @@ func (f logFilters) add(fields map[string]object) {
 		case field == "request>remote_ip" || field == "request>client_ip":
 			f[placeholder.ClientIP] = kind
 		case field == "user_id":
-			f[userID] = kind
+			f[placeholder.UserID] = kind
 		case field == "request>uri" && kind == "query":
 			for _, action := range get[[]object](filter, "actions") {
 				f[placeholder.Query+get[string](action, "parameter")] = get[string](action, "type")

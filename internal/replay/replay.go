@@ -120,8 +120,8 @@ func (r *replay) play() (err error) {
 	r.timeline = newTimeline(r.log.First, r.log.Last)
 	r.result.traffic, r.result.refusals = r.timeline.series(), r.timeline.series()
 	for _, g := range r.registry.Groups {
+		r.tallies[g] = newTally(g, r.timeline)
 		for _, rule := range g.Rules {
-			r.tallyOf(rule)
 			// Claims are shown as the real config would, which verifies them.
 			rule.NotePublicKeys(func(name string) bool { return strings.HasPrefix(name, placeholder.JWT) })
 		}

@@ -11,6 +11,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/accesslog"
+	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/placeholder"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/reload"
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/internal/rules"
 )
@@ -63,7 +64,7 @@ func (s *standIn) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	status := x.status()
 	switch {
 	case s.Role == authenticating && (x.User != "" || status != http.StatusUnauthorized):
-		r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).Set(userID, x.User)
+		r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).Set(placeholder.UserID, x.User)
 		return next.ServeHTTP(w, r)
 	case s.Role == probing:
 		if g := x.gapInInput(r, rules.Input{Guessed: true, Sources: s.Reads}); g.what != "" && !x.isUnrouted {

@@ -18,8 +18,6 @@ import (
 	"github.com/ratelimit-engine/caddy-ratelimit-engine/keyresolvers"
 )
 
-const userID = "http.auth.user.id"
-
 // gap is something that a rule needs and a log lacks.
 type gap struct{ what, why string }
 
@@ -106,7 +104,7 @@ func (x *exchange) lacks(r *http.Request, name string, in rules.Input) (why stri
 	case hasPrefix("env.") || hasPrefix("file."):
 		value, _ := replacer.GetString(name)
 		return when(value == "", "it is not set on this machine")
-	case name == userID && x.server.filters.changes(userID, "", x.User, isKey):
+	case name == placeholder.UserID && x.server.filters.changes(placeholder.UserID, "", x.User, isKey):
 		return whyFiltered
 	case hasPrefix(placeholder.Cookie):
 		return x.lacksHeader(r, "Cookie", false)
@@ -116,9 +114,9 @@ func (x *exchange) lacks(r *http.Request, name string, in rules.Input) (why stri
 		return when(r.Method != http.MethodGet && r.Method != http.MethodHead, whyBody)
 	case hasPrefix("http.response."):
 		return x.lacksResponseHeader(placeholder.ResponseField(name))
-	case name == userID && x.User == "" && x.Status == http.StatusTooManyRequests:
+	case name == placeholder.UserID && x.User == "" && x.Status == http.StatusTooManyRequests:
 		return "it was refused then, before its user was known"
-	case hasPrefix("http.request.tls.") || hasPrefix("http.request.local") || hasPrefix("http.reverse_proxy.") || hasPrefix("http.auth.") && name != userID:
+	case hasPrefix("http.request.tls.") || hasPrefix("http.request.local") || hasPrefix("http.reverse_proxy.") || hasPrefix("http.auth.") && name != placeholder.UserID:
 		return "the log does not have that"
 	case in.Guessed || hasPrefix("http.request.") || hasPrefix("http.regexp."):
 		return ""

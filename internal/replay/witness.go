@@ -65,14 +65,8 @@ type place struct {
 	count int64
 }
 
-func (w *witness) tallyOf(rule *rules.Rule) *tally {
-	t := w.tallies[rule.Group]
-	if t == nil {
-		t = &tally{group: rule.Group, unknown: map[gap]int64{}, traffic: w.timeline.series(), refusals: w.timeline.series()}
-		t.numbers = map[string]int{}
-		w.tallies[rule.Group] = t
-	}
-	return t
+func newTally(g *rules.Group, times timeline) *tally {
+	return &tally{demand: demand{numbers: map[string]int{}}, group: g, unknown: map[gap]int64{}, traffic: times.series(), refusals: times.series()}
 }
 
 // Knows implements [request.Witness].
@@ -81,14 +75,14 @@ func (w *witness) Knows(r *http.Request, rule *rules.Rule, claims []engine.Claim
 	if g.what != "" {
 		x := exchangeOf(r)
 		x.isUnknown = x.isUnknown || !rule.DryRun
-		w.tallyOf(rule).unknown[g]++
+		w.tallies[rule.Group].unknown[g]++
 	}
 	return g.what == ""
 }
 
 // Asks implements [request.Witness]. It notes what the request would cost if it were admitted.
 func (w *witness) Asks(r *http.Request, rule *rules.Rule, claim *engine.Claim) {
-	t, x := w.tallyOf(rule), exchangeOf(r)
+	t, x := w.tallies[rule.Group], exchangeOf(r)
 	for _, earlier := range x.passed {
 		if earlier != t && !slices.Contains(t.behind, earlier) {
 			t.behind = append(t.behind, earlier)
@@ -122,7 +116,7 @@ func (x *exchange) response(rule *rules.Rule) *rules.Response {
 
 // Decided implements [request.Witness].
 func (w *witness) Decided(r *http.Request, rule *rules.Rule, claim *engine.Claim, d *engine.Decision) {
-	t, x, now := w.tallyOf(rule), exchangeOf(r), w.clock.now.Load()
+	t, x, now := w.tallies[rule.Group], exchangeOf(r), w.clock.now.Load()
 	c, step := &t.clients[t.numberOf(r, rule, claim)], w.timeline.stepOf(x.Start)
 	t.requests, t.traffic[step], c.requests = t.requests+1, t.traffic[step]+1, c.requests+1
 	if x.Format != accesslog.Caddy && x.server.trustsProxies && r.Header["X-Forwarded-For"] == nil && caddyhttp.GetVar(r.Context(), caddyhttp.TrustedProxyVarKey) == true {

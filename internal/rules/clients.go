@@ -13,7 +13,7 @@ import (
 // publicPlaceholders never hold a secret.
 var publicPlaceholders = []string{
 	placeholder.ClientIP, "http.request.remote.host", "http.request.host", "http.request.hostport", "http.request.port",
-	"http.request.method", "http.request.scheme", "http.auth.user.id",
+	"http.request.method", "http.request.scheme", placeholder.UserID,
 }
 
 // NotePublicKeys finds the sources of keys that can be shown. isPublic tells of further placeholders.
